@@ -1,0 +1,8 @@
+"""Our `data`, `models` and `optim` packages, under names that no project of the user's can shadow.
+
+A wheel installs them in this folder. In a checkout they lie at the root.
+"""
+
+from pathlib import Path
+
+__path__.append(str(Path(__file__).parents[2]))

@@ -1,0 +1,1 @@
+"""Networks that fit themselves to a `Spec`. Data of the wrong kind raises ValueError."""

@@ -1,0 +1,1 @@
+"""Update rules, each written once for a Task and a Cohort."""
