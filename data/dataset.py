@@ -62,5 +62,8 @@ class Dataset:
             return inputs, targets
 
         return replace(
-            self, train=move(self.train), test=move(self.test), validation=self.validation and move(self.validation)
+            self,
+            train=move(self.train),
+            test=move(self.test),
+            validation=self.validation and move(self.validation),
         )

@@ -1,0 +1,56 @@
+"""The two cached stages between files and a Dataset: decode a source once, then prepare it for each use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .cache import Entry, cached, digest_files
+from .dataset import Kind, Spec
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # in messages
+    recipe: list[object]  # with the files, all that `decode` depends on
+    decode: Callable[[], Entry]
+    files: Mapping[str, Path] = field(default_factory=dict)  # by names that do not say where they lie
+
+    def prepared(self, options: Mapping[str, object], prepare: Callable[[Entry], Entry]) -> Entry:
+        contents = digest_files(self.files)
+
+        def decode() -> Entry:
+            entry = self.decode()
+            if digest_files(self.files) != contents:
+                raise OSError(f"{self.name} changed while it was being read: run again once it is complete.")
+            return entry
+
+        decoded = [self.recipe, contents]
+        return cached([decoded, options], lambda: prepare(cached(decoded, decode)))
+
+
+def split_tensors(splits: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> dict[str, torch.Tensor]:
+    """Inputs and targets by split, under the names that `Entry.split` reads."""
+    return {
+        f"{name}.{part}": torch.from_numpy(np.require(array, requirements="CW"))
+        for name, split in splits.items()
+        for part, array in zip(("inputs", "targets"), split, strict=True)
+    }
+
+
+def dataset_fields(kind: Kind, entry: Entry) -> dict[str, Any]:
+    """The arguments of a Dataset that holds a prepared entry."""
+    train = entry.split("train")
+    return {
+        "spec": Spec(kind, tuple(train[0].shape[1:]), **entry.sizes),
+        "train": train,
+        "test": entry.split("test"),
+        "validation": entry.split("validation") if "validation.inputs" in entry.tensors else None,
+        "fingerprint": entry.fingerprint,
+        "notes": tuple(entry.notes),
+    }
