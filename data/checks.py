@@ -17,6 +17,6 @@ def require_room(name: str, needed_bytes: float, max_gb: float, way_out: str = "
         )
 
 
-def first_line(error: BaseException) -> str:
+def first_line(error: BaseException | str) -> str:
     """A library's complaint, cut to fit inside a sentence of ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:200].rstrip(".")

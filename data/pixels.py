@@ -26,7 +26,7 @@ class ImageOptions(LabelledSelection):
 
 @dataclass(frozen=True)
 class CroppedImages(Dataset):
-    """Each drawn image is shifted by up to an eighth of its side, repeating its edge, and perhaps mirrored."""
+    """Each drawn image is shifted by up to an eighth of its side, repeating its edge, and may be mirrored."""
 
     flip: bool = False
 

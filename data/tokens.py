@@ -13,19 +13,22 @@ import numpy as np
 if TYPE_CHECKING:
     import pyarrow as pa
 
+BYTES_PER_BYTE = 32  # memory at the peak of preparing a text, for each of its bytes
 Tokens = Literal["char", "word"]
 Rule = Literal["char", "word", "spaced"]  # spaced: words of a text that has been tokenised already
 
 
-def encode(texts: pa.Array, rule: Rule) -> tuple[np.ndarray, np.ndarray]:
+def encode(texts: pa.Array, rule: Rule, line_ends: bool) -> tuple[np.ndarray, np.ndarray]:
     """The codes of all texts end to end, and the number of tokens in each text.
 
-    A word is a run of letters and digits, in lower case. Each other mark and each line end is a token.
+    A word is a run of letters and digits, in lower case. Each other mark is a token, and so is each
+    line end, unless `line_ends` is false and it counts as a space.
     """
-    import pyarrow as pa
     import pyarrow.compute as pc
 
-    texts = pc.replace_substring_regex(texts.cast(pa.large_string()), r"\r\n?", "\n")
+    texts = pc.replace_substring_regex(texts, r"\r\n?", "\n")
+    if not line_ends:
+        texts = pc.replace_substring(texts, "\n", " ")
     if rule == "char":
         points = np.frombuffer("".join(texts.to_pylist()).encode("utf-32-le"), np.int32)
         return points, pc.utf8_length(texts).to_numpy()

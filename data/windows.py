@@ -49,7 +49,7 @@ class ShiftedWindows(Dataset):
 def decode_text(train: str, test: str | None, rule: Rule) -> Entry:
     import pyarrow as pa
 
-    codes, lengths = encode(pa.array([train, test or ""], pa.large_string()), rule)
+    codes, lengths = encode(pa.array([train, test or ""], pa.large_string()), rule, line_ends=True)
     if test is None:
         cut = int((1 - HELD_OUT) * len(codes))
         notes = [f"The text has no test split, so its last {HELD_OUT:.0%} is held out as one."]

@@ -1,0 +1,3 @@
+# MNIST: 28×28 grey digits, 60,000 to train and 10,000 to test.
+defaults: [_torchvision, _self_]
+_target_: bench.builtin.data.vision.mnist
