@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,7 +61,7 @@ def visible_files(folder: Path) -> dict[str, Path]:
     def fail(error: OSError) -> None:
         raise error  # os.walk would skip an unreadable class
 
-    files = {}
+    files: dict[str, Path] = {}
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
         here = Path(parent)
         if here != folder and here.is_symlink() and here.parent.resolve().is_relative_to(here.resolve()):
@@ -101,4 +102,4 @@ def read_text(path: Path) -> str:
         raise ValueError(f"{path} is not UTF-8 text (it holds zero bytes): save it as UTF-8.")
     if not text or text.isspace():
         raise ValueError(f"{path} is empty.")
-    return text
+    return unicodedata.normalize("NFC", text)

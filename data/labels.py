@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import unicodedata
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -66,11 +69,34 @@ def number_classes(name: str, labels: Mapping[str, Sequence[str]]) -> Classes:
     return Classes(splits, numbers, train, test, len(number), notes)
 
 
-def comparable(labels: set[str]) -> Mapping[str, float] | Mapping[str, str]:
-    """Labels that are all numbers are compared as numbers: 2 comes before 10, and 1.0 is 1."""
+def as_number(label: str) -> float | None:
     try:
-        numbers = {label: float(label) for label in labels}
+        number = float(label)
     except ValueError:
-        return {label: label for label in labels}
-    exact = all(abs(number) < 2**53 for number in numbers.values())
-    return numbers if exact else {label: label for label in labels}
+        return None
+    return number if abs(number) < 2**53 else None  # not NaN, infinite, or too long to be exact
+
+
+def comparable(labels: set[str]) -> Mapping[str, Any]:
+    """Labels that are all numbers are compared as numbers: 2 comes before 10, and 1.0 is 1."""
+    numbers = {label: as_number(label) for label in labels}
+    return {label: label for label in labels} if None in numbers.values() else numbers
+
+
+def typed_labels(name: str, written: Mapping[str, list[str]]) -> tuple[dict[str, list[str]], list[str]]:
+    """Labels from the cells of a table, and notes. A slip there must not quietly become a class."""
+    counts = Counter(label for labels in written.values() for label in labels if label)
+    words = [label for label in counts if as_number(label) is None]
+    if words and 2 * sum(counts[word] for word in words) < counts.total():
+        raise ValueError(
+            f"The labels of {name} are numbers, but one is {words[0][:40]!r}: "
+            "mend or remove its row, or give every class a name."
+        )
+    folded = {label: unicodedata.normalize("NFKC", label).casefold() for label in counts}
+    labels = {split: [folded.get(label, "") for label in cells] for split, cells in written.items()}
+    notes = []
+    if len(set(folded.values())) < len(folded):
+        notes.append("Labels that differ only in letter case or width are one class.")
+    if lone := [label for label, count in Counter(labels["train"]).items() if count == 1]:
+        notes.append(f"Classes with a single example may be slips: {len(lone):,}, such as {lone[0][:40]!r}.")
+    return labels, notes

@@ -110,8 +110,8 @@ def delimited_rows(path: Path, text: str, columns: Sequence[Column]) -> list[tup
     positions = [column.find(header, path) for column in columns]
 
     def parse(lines: Iterable[str], quoted: bool) -> Rows:
-        quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-        reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+        quote = '"' if quoted else None
+        reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
         number = start + 1
         try:
             for cells in reader:

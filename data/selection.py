@@ -26,7 +26,8 @@ class LabelledSelection(Selection):
 
 def check_selection(options: Selection) -> None:
     require_at_least(1, subset=options["subset"], test_subset=options["test_subset"])
-    require_at_least(0, seed=options["seed"])
+    if not 0 <= options["seed"] < 2**32:
+        raise ValueError(f"data.seed={options['seed']}, but it must be at least 0 and below 2³².")
     if not 0 <= options["validation"] < 1:
         raise ValueError(f"data.validation={options['validation']}, but it must be at least 0 and below 1.")
 

@@ -12,7 +12,7 @@ from .cache import Entry
 from .checks import require_at_least, require_room
 from .dataset import Dataset
 from .files import ARROW_SUFFIXES, ROW_SUFFIXES, Location, locate
-from .labels import number_classes
+from .labels import number_classes, typed_labels
 from .rows import Column
 from .selection import LabelledSelection, check_selection, select_labelled
 from .source import Source, dataset_fields, split_tensors
@@ -81,14 +81,12 @@ def decode(location: Location, columns: Sequence[Column], options: SentenceOptio
     splits, notes = read_tables(
         location, columns, lambda read: require_room(name, BYTES_PER_BYTE * read, options["max_gb"])
     )
-    texts, labels, spellings = {}, {}, set()
+    texts, written = {}, {}
     for split, cells in splits.items():
         text, label = (pc.utf8_trim_whitespace(as_strings(column, name)) for column in cells)
         filled = pc.or_(pc.not_equal(text, ""), pc.not_equal(label, ""))
-        texts[split], labels[split] = text.filter(filled), pc.utf8_lower(label.filter(filled)).to_pylist()
-        spellings.update(pc.unique(label).to_pylist())
-    if len({label.lower() for label in spellings}) < len(spellings):
-        notes.append("Labels that differ only in letter case are one class.")
+        texts[split], written[split] = text.filter(filled), label.filter(filled).to_pylist()
+    labels, label_notes = typed_labels(name, written)
     classes = number_classes(name, labels)
     used = pa.concat_arrays([chunk for split in classes.splits for chunk in texts[split].chunks])
     codes, lengths = encode(used, options["tokens"], line_ends=False)
@@ -100,7 +98,7 @@ def decode(location: Location, columns: Sequence[Column], options: SentenceOptio
         "test": classes.test,
     }
     tensors = {key: torch.tensor(array) for key, array in arrays.items()}
-    return Entry(tensors, notes + classes.notes, {"num_classes": classes.count})
+    return Entry(tensors, notes + label_notes + classes.notes, {"num_classes": classes.count})
 
 
 def prepare(name: str, decoded: Entry, options: SentenceOptions) -> Entry:

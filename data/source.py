@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from .dataset import Kind, Spec
 @dataclass(frozen=True)
 class Source:
     name: str  # in messages
-    recipe: list[object]  # with the files, all that `decode` depends on
+    recipe: Sequence[object]  # with the files, all that `decode` depends on
     decode: Callable[[], Entry]
     files: Mapping[str, Path] = field(default_factory=dict)  # by names that do not say where they lie
 
@@ -37,7 +37,7 @@ class Source:
 def split_tensors(splits: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> dict[str, torch.Tensor]:
     """Inputs and targets by split, under the names that `Entry.split` reads."""
     return {
-        f"{name}.{part}": torch.from_numpy(np.require(array, requirements="CW"))
+        f"{name}.{part}": torch.from_numpy(np.require(array, requirements=["C", "W"]))
         for name, split in splits.items()
         for part, array in zip(("inputs", "targets"), split, strict=True)
     }

@@ -55,8 +55,8 @@ def unknown_note(train: np.ndarray, test: np.ndarray, size: int) -> list[str]:
     """`train` and `test` say of each token whether it is outside the vocabulary."""
     if not train.any() and not test.any():
         return []
-    shares = [100 * unknown.sum() / max(1, unknown.size) for unknown in (train, test)]
+    shares = [float(f"{100 * unknown.sum() / max(1, unknown.size):.2g}") for unknown in (train, test)]
     return [
-        f"{shares[0]:.2g}% of the training tokens and {shares[1]:.2g}% of the test tokens are outside "
+        f"{shares[0]:g}% of the training tokens and {shares[1]:g}% of the test tokens are outside "
         f"the vocabulary of {size:,} and share one id."
     ]

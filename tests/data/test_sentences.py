@@ -1,0 +1,123 @@
+import csv
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+ROWS = [
+    (f'{word}, "really"; café {k}\nindeed' if k % 3 == 0 else f"it's {word} {k}", label)
+    for k in range(10)
+    for word, label in [("good", "positive"), ("bad", "negative")]
+] + [("NA", "positive"), ("null", "negative")]
+
+
+def delimited(rows=ROWS, header=("text", "label"), **dialect):
+    buffer = io.StringIO()
+    csv.writer(buffer, **{"lineterminator": "\n", **dialect}).writerows([header, *rows])
+    return buffer.getvalue()
+
+
+def write(path, text):
+    path.write_bytes(text.encode())
+    return path
+
+
+SAVED = {
+    "byte-order mark.csv": "\ufeff" + delimited(),
+    "windows.CSV": delimited().replace("\n", "\r\n"),
+    "semicolons.csv": delimited(delimiter=";"),
+    "tabs.tsv": delimited(delimiter="\t"),
+    "tabs.txt": delimited(delimiter="\t"),
+    "all quoted.csv": delimited(quoting=csv.QUOTE_ALL),
+    "header case.csv": delimited(header=(" Text", "LABEL ")),
+    "empty rows.csv": "\n" + delimited([row for full in ROWS for row in (full, (), ("", " "))]) + "\n\n",
+    "title.csv": "sep=;\nReviews, 2024\n\n" + delimited(delimiter=";"),
+    "more columns.csv": delimited(
+        [(k, b, a, "") for k, (a, b) in enumerate(ROWS)], ("", "label", "text", "")
+    ),
+    "two files joined.csv": delimited(ROWS[:7]) + delimited(ROWS[7:]),
+    "label spelling.csv": delimited([(a, f" {b.title()} " if k % 3 else b) for k, (a, b) in enumerate(ROWS)]),
+    "numbers.csv": delimited([(a, ["2", "10", "2.0", "10"][(k + 1) % 4]) for k, (a, _) in enumerate(ROWS)]),
+    "lines.jsonl": "\ufeff" + "".join(json.dumps({"Label": b, "text": a}) + "\r\n\r\n" for a, b in ROWS),
+}
+
+
+@pytest.mark.parametrize("tokens", ["word", "char"])
+@pytest.mark.parametrize("name", SAVED)
+def test_a_table_as_people_save_it_loads_like_a_clean_one(load, tmp_path, name, tokens):
+    pq.write_table(pa.table(list(zip(*ROWS, strict=True)), ["text", "label"]), tmp_path / "clean.parquet")
+    clean = load("table", path=tmp_path / "clean.parquet", tokens=tokens)
+    assert len(clean.train[0]) + len(clean.test[0]) == len(ROWS)
+    assert (
+        load("table", path=write(tmp_path / name, SAVED[name]), tokens=tokens).fingerprint
+        == clean.fingerprint
+    )
+
+
+def test_ids_follow_the_training_frequencies_after_padding_and_unknown(load, tmp_path):
+    write(tmp_path / "train.tsv", 'sentence\tlabel\nb a B\t1\n"c b a cut\t-1\n\t1\n')
+    write(tmp_path / "dev.tsv", "sentence\tlabel\nnew cut a\t1\nc\t-1\n")
+    write(tmp_path / "test.tsv", "sentence\tlabel\nsecret\t-1\n")
+    data = load("table", path=tmp_path, max_length=4)
+    assert data.train[0].tolist() == [[2, 3, 2, 0], [4, 5, 2, 3], [0, 0, 0, 0]]
+    assert data.test[0].tolist() == [[1, 1, 3, 0], [5, 0, 0, 0]]
+    assert (data.train[1].tolist(), data.test[1].tolist(), data.spec.vocab_size) == ([1, 0, 1], [1, 0], 6)
+    assert "1 of 3 training texts are cut at data.max_length=4." in data.notes
+    assert load("table", path=tmp_path, max_length=4, vocab_size=4).train[0][1].tolist() == [1, 1, 2, 3]
+
+
+def test_a_likely_slip_in_a_label_is_pointed_out(load, tmp_path):
+    data = load("table", path=write(tmp_path / "a.csv", delimited([*ROWS, ("fine", "positive.")])))
+    assert any("'positive.'" in note for note in data.notes)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "", "a.csv is empty."),
+        ("a.parquet", "", "a.parquet is empty."),
+        ("a.parquet", "text,label\n", "a.parquet is not a readable Parquet file"),
+        ("a.csv", "text,label\n", "a.csv has a header but no rows."),
+        ("a.csv", "review;label\na;b\n", "no column 'text' or 'sentence'; it has 'review', 'label': name"),
+        ("a.csv", "text,stars\na,1\n", "data.label_column"),
+        ("a.csv", "text,label,Label\na,1,2\n", "two columns named 'label'"),
+        ("a.csv", "text,label\na,1\n\nb,\n", "a.csv, line 4, has no label"),
+        ("a.csv", 'text,label\n"a\nb",1\nc, d,0\n', "a.csv, line 4, has 3 cells"),
+        ("a.csv", 'text,label\na,1\n"b,0\nc,1\n', "a.csv, line 3, has an unmatched quote"),
+        ("a.csv", "text,label\na,1\nb,1\n", "at least 2 classes"),
+        ("a.csv", "text,label\na,0.1\nb,0.2\nc,0.3\n", "3 classes in 3 examples"),
+        ("a.csv", "text,label\na,0\nb,1\nc,0\nd,NaN\n", "are numbers, but one is 'NaN'"),
+        ("a.csv", "text,label\n,0\n,1\n,0\n", "All training texts"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"\n', "a.jsonl, line 2, is not a JSON object"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}\n', "a.jsonl, line 2, has no column 'label'"),
+        ("a.jsonl", '{"text": "a", "label": [1, 2]}\n', "a.jsonl, line 1, has a list"),
+        ("a.jsonl", '{"text": "\\ud83d", "label": 1}\n', "surrogate"),
+    ],
+)
+def test_a_table_that_cannot_be_used_says_why(refusal, tmp_path, name, text, message):
+    assert message in refusal("table", path=write(tmp_path / name, text))
+
+
+def test_a_small_file_that_unpacks_past_the_limit_is_refused(refusal, tmp_path):
+    pq.write_table(pa.table({"text": ["word " * 1000] * 1000, "label": [0, 1] * 500}), tmp_path / "a.parquet")
+    assert (tmp_path / "a.parquet").stat().st_size < 20_000
+    assert "over the limit data.max_gb=0.01" in refusal("table", path=tmp_path / "a.parquet", max_gb=0.01)
+
+
+def test_padding_past_the_limit_is_refused(refusal, tmp_path):
+    path = write(tmp_path / "a.csv", delimited())
+    assert "lower data.max_length" in refusal("table", path=path, max_length=10**9)
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "test", "classes"),
+    [("sst2", "sst2", "validation", 2), ("ag_news", "ag_news_subset", "test", 4)],
+)
+def test_public_copies_keep_their_labels(load, shared, name, folder, test, classes):
+    data = load(name, path=shared / folder)
+    assert data.spec.num_classes == classes
+    for (_, labels), split in [(data.train, "train"), (data.test, test)]:
+        table = pq.read_table(shared / folder / f"{split}-00000-of-00001.parquet")
+        assert labels.tolist() == table["label"].to_pylist()
