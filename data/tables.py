@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from .checks import first_line
-from .files import SPLITS, Location, group_by_split, split_in_name
+from .files import Location, group_by_split, split_in_name
+from .hub import hub_tables
 from .rows import Column, read_rows
 
 Columns = list[pa.ChunkedArray]
@@ -90,21 +91,3 @@ def parquet_batches(path: Path, columns: Sequence[Column], spend: Spend) -> Iter
         wanted = [header[column.find(header, path)] for column in columns]
         spend(sum(file.metadata.row_group(k).total_byte_size for k in range(file.num_row_groups)))
         yield from file.iter_batches(256, columns=wanted)
-
-
-def hub_tables(hub_id: str) -> dict[str, pa.Table]:
-    """The tables are mapped from the cache of `datasets`, not read into memory."""
-    import datasets
-
-    repository, _, config = hub_id.partition(":")
-    try:
-        loaded = datasets.load_dataset(repository, config or None)
-    except Exception as error:  # the hub's client, its HTTP library and each file format raise their own
-        raise OSError(
-            f"Could not load {hub_id} from the Hugging Face hub ({first_line(error)}): check the name "
-            "(owner/name or owner/name:config) and the network, or point data.path at a local copy."
-        ) from error
-    tables = {SPLITS[split]: part.data.table for split, part in loaded.items() if split in SPLITS}
-    if "train" not in tables:
-        raise ValueError(f"{hub_id} has no split named train; it has {', '.join(map(str, loaded))}.")
-    return tables

@@ -13,7 +13,7 @@ import numpy as np
 if TYPE_CHECKING:
     import pyarrow as pa
 
-BYTES_PER_BYTE = 32  # memory at the peak of preparing a text, for each of its bytes
+BYTES_PER_BYTE = 50  # memory at the peak of preparing a text, for each of its bytes
 Tokens = Literal["char", "word"]
 Rule = Literal["char", "word", "spaced"]  # spaced: words of a text that has been tokenised already
 

@@ -16,7 +16,7 @@ import datasets
 import numpy as np
 import pytest
 import scipy.io
-from bench.builtin.data import download, text
+from bench.builtin.data import download, hub, text
 from PIL import Image
 from torchvision import datasets as vision
 
@@ -163,6 +163,7 @@ def test_the_hub_is_asked_once_whatever_the_subset(load, monkeypatch, name, keys
 
     calls = []
     splits = datasets.DatasetDict(train=rows([0, 1] * 3), validation=rows([1, 1, 0]), test=rows([-1] * 2))
+    monkeypatch.setattr(hub, "ask_once", lambda _: None)
     monkeypatch.setattr(datasets, "load_dataset", lambda *arguments: calls.append(arguments) or splits)
     data = load(name, **keys)
     assert name == "wikitext2" or data.test[1].tolist() == [1, 1, 0]
@@ -174,16 +175,16 @@ def test_a_dataset_that_the_hub_lacks_is_one_line(server, defaults, tmp_path):
     keys = defaults("table") | {"path": "owner/absent"}
     del keys["_target_"]
     script = f"from bench.builtin.data.sentences import table\ntable(**{keys})"
-    hub = {"HF_ENDPOINT": server.url.rstrip("/"), "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    endpoint = {"HF_ENDPOINT": server.url.rstrip("/"), "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
     quiet = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
     result = subprocess.run(
         [sys.executable, "-c", script],
-        env=os.environ | hub | quiet,
+        env=os.environ | endpoint | quiet,
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
-    assert server.requests
+    assert set(server.requests) == {"/api/datasets/owner/absent"}  # and no round of retries
     assert result.stderr.splitlines()[-1].startswith(
         "OSError: Could not load owner/absent from the Hugging Face hub"
     )
