@@ -80,9 +80,7 @@ def lock(name: str) -> FileLock:
 
 def unwritable(error: Exception) -> OSError:
     reason = getattr(error, "strerror", None) or error
-    return OSError(
-        f"Cannot write to the data cache {cache_root()} ({reason}): set BENCH_CACHE to another folder."
-    )
+    return OSError(f"Cannot write to the data cache {cache_root()} ({reason}): set BENCH_CACHE to another folder.")
 
 
 def cached(recipe: Iterable[object], build: Callable[[], Entry]) -> Entry:

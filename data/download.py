@@ -52,9 +52,7 @@ def scratch_folder(name: str, root: Path) -> TemporaryDirectory[str]:
         root.mkdir(parents=True, exist_ok=True)
         return TemporaryDirectory(prefix=".download-", dir=root)
     except OSError as error:
-        raise OSError(
-            f"{root} does not hold {name}, and cannot take a download ({error.strerror})."
-        ) from error
+        raise OSError(f"{root} does not hold {name}, and cannot take a download ({error.strerror}).") from error
 
 
 def run(name: str, download: Callable[[Path], object], folder: Path) -> None:
@@ -63,9 +61,7 @@ def run(name: str, download: Callable[[Path], object], folder: Path) -> None:
     try:
         download(folder)
     except (OSError, RuntimeError, HTTPException) as error:
-        cause = first_line(
-            str(error).strip().rpartition("\n")[2] or error
-        )  # torchvision gives the cause last
+        cause = first_line(str(error).strip().rpartition("\n")[2] or error)  # torchvision gives the cause last
         raise OSError(
             f"Could not download {name} ({cause}): check the network, or point data.path at a local copy."
         ) from error

@@ -87,9 +87,7 @@ def group_by_split(splits: Mapping[str, str | None]) -> tuple[dict[str, list[str
         return {"train": list(splits)}, []
     groups = {split: [name for name in splits if splits[name] == split] for split in sorted(named)}
     others = [name for name in splits if not splits[name]]
-    return groups, [
-        f"Files that name no split are left out: {len(others):,}, such as {others[0]}."
-    ] if others else []
+    return groups, [f"Files that name no split are left out: {len(others):,}, such as {others[0]}."] if others else []
 
 
 def read_text(path: Path) -> str:

@@ -49,9 +49,7 @@ def load(
     ]
     source = image_source(path, size, columns, max_gb)
     if (image_column or label_column) and is_class_folder(Location(path, dict(source.files))):
-        raise ValueError(
-            f"{path} holds image files, not a table: leave data.image_column and data.label_column out."
-        )
+        raise ValueError(f"{path} holds image files, not a table: leave data.image_column and data.label_column out.")
     return image_dataset(source, options, flip)
 
 
@@ -85,16 +83,13 @@ def list_folder(location: Location) -> Listing:
     parts = {name: name.split("/") for name in location.files if "/" in name}
     groups, notes = group_by_split({name: SPLITS.get(parts[name][0].lower()) for name in parts})
     depth = int(len(groups) > 1 or len({folders[0] for folders in parts.values()}) == 1)
-    groups = {
-        split: [name for name in names if len(parts[name]) > depth + 1] for split, names in groups.items()
-    }
+    groups = {split: [name for name in names if len(parts[name]) > depth + 1] for split, names in groups.items()}
     if not groups["train"]:
         raise ValueError(f"{location.name} needs a folder of images for each class, such as cat/ and dog/.")
     if loose := [name for name in location.files if name.count("/") <= depth]:
         notes.append(f"Images outside a class's folder are left out: {len(loose):,}, such as {loose[0]}.")
     images: dict[str, list[Encoded]] = {
-        split: [(str(location.files[name]), location.files[name]) for name in names]
-        for split, names in groups.items()
+        split: [(str(location.files[name]), location.files[name]) for name in names] for split, names in groups.items()
     }
     return images, {split: [parts[name][depth] for name in names] for split, names in groups.items()}, notes
 
@@ -129,9 +124,7 @@ def decode_images(images: Sequence[Encoded], size: int) -> tuple[np.ndarray, int
                 image, resized[k] = decode_image(file, size)
             except Exception as error:  # each of Pillow's formats fails in its own way
                 cause = "unknown format" if "cannot identify" in str(error) else first_line(error)
-                raise ValueError(
-                    f"{name} is not a readable image ({cause}): replace or remove it."
-                ) from error
+                raise ValueError(f"{name} is not a readable image ({cause}): replace or remove it.") from error
             pixels[k], colour[k] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1), image.mode == "RGB"
 
     with warnings.catch_warnings(), ThreadPoolExecutor(min(4, torch.get_num_threads())) as pool:

@@ -34,27 +34,19 @@ def number_classes(name: str, labels: Mapping[str, Sequence[str]]) -> Classes:
     for split in splits:
         if "" in labels[split]:
             row = labels[split].index("") + 1
-            raise ValueError(
-                f"Row {row:,} of the {split} split of {name} has no label: fill it in or remove it."
-            )
+            raise ValueError(f"Row {row:,} of the {split} split of {name} has no label: fill it in or remove it.")
 
     values = comparable({label for split in splits for label in labels[split]})
     number = {value: k for k, value in enumerate(sorted({values[label] for label in set(labels["train"])}))}
     if len(number) < 2:
         raise ValueError(f"{name} needs at least 2 classes to train on, but has {len(number)}.")
     if strangers := sorted(label for label, value in values.items() if value not in number):
-        raise ValueError(
-            f"The {test_split} split of {name} has the class {strangers[0]!r}, which training lacks."
-        )
+        raise ValueError(f"The {test_split} split of {name} has the class {strangers[0]!r}, which training lacks.")
     numbers = np.array([number[values[label]] for split in splits for label in labels[split]], np.int64)
 
     if test_split:
         train, test = np.split(np.arange(len(numbers)), [len(labels["train"])])
-        notes = (
-            []
-            if test_split == "test"
-            else ["The validation split is the test set: no test labels are given."]
-        )
+        notes = [] if test_split == "test" else ["The validation split is the test set: no test labels are given."]
     else:
         count = max(1, round(HELD_OUT * len(numbers)))
         if len(number) > len(numbers) - count:
@@ -63,9 +55,7 @@ def number_classes(name: str, labels: Mapping[str, Sequence[str]]) -> Classes:
                 "a test set: check which column or folder gives the label."
             )
         train, test = hold_out(numbers, count, seed=0)
-        notes = [
-            f"The data has no test split, so {count:,} of its {len(numbers):,} examples are held out as one."
-        ]
+        notes = [f"The data has no test split, so {count:,} of its {len(numbers):,} examples are held out as one."]
     return Classes(splits, numbers, train, test, len(number), notes)
 
 

@@ -32,9 +32,7 @@ class CroppedImages(Dataset):
 
     def draw(self, indices: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         reach = max(1, min(self.spec.input_shape[1:]) // 8)
-        changes = rng.integers(
-            [-reach, -reach, 0], [reach, reach, int(self.flip)], (*indices.shape, 3), endpoint=True
-        )
+        changes = rng.integers([-reach, -reach, 0], [reach, reach, int(self.flip)], (*indices.shape, 3), endpoint=True)
         return np.concatenate([indices[..., None], changes], axis=-1)
 
     def batch(self, draws: Tensor) -> Split:
@@ -54,9 +52,7 @@ def image_dataset(source: Source, options: ImageOptions, flip: bool, white: int 
         raise ValueError("data.whiten=true leaves no picture for data.augment=true to crop: turn one off.")
     if options["whiten"] and not options["normalize"]:
         raise ValueError("data.whiten=true centres and scales the images, so it needs data.normalize=true.")
-    entry = source.prepared(
-        {**options, "augment": None}, lambda decoded: prepare(source.name, decoded, options, white)
-    )
+    entry = source.prepared({**options, "augment": None}, lambda decoded: prepare(source.name, decoded, options, white))
     fields = dataset_fields("image", entry)
     return CroppedImages(**fields, augmented=True, flip=flip) if options["augment"] else Dataset(**fields)
 

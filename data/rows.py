@@ -56,9 +56,7 @@ def read_rows(path: Path, columns: Sequence[Column]) -> list[list[str]]:
         filled = [bool(value.strip()) for value in values] if column.required else []
         if any(filled) and not all(filled):
             line = rows[filled.index(False)][0]
-            raise ValueError(
-                f"{path}, line {line:,}, has no {column.names[0]}: fill it in or remove the row."
-            )
+            raise ValueError(f"{path}, line {line:,}, has no {column.names[0]}: fill it in or remove the row.")
     return cells
 
 
@@ -72,17 +70,13 @@ def json_rows(path: Path, text: str, columns: Sequence[Column]) -> Rows:
         except (ValueError, RecursionError):
             record = None
         if not isinstance(record, dict):
-            raise ValueError(
-                f"{path}, line {number:,}, is not a JSON object: write one whole object to a line."
-            )
+            raise ValueError(f"{path}, line {number:,}, is not a JSON object: write one whole object to a line.")
         header = tuple(record)
         if header not in keys:
             keys[header] = [header[column.find(header, f"{path}, line {number:,},")] for column in columns]
         values = [record[key] for key in keys[header]]
         if any(isinstance(value, list | dict) for value in values):
-            raise ValueError(
-                f"{path}, line {number:,}, has a list or an object in place of a text or a label."
-            )
+            raise ValueError(f"{path}, line {number:,}, has a list or an object in place of a text or a label.")
         yield number, ["" if value is None else str(value) for value in values]
 
 
@@ -124,9 +118,7 @@ def delimited_rows(path: Path, text: str, columns: Sequence[Column]) -> list[tup
                     yield number, [cells[k] if k < len(cells) else "" for k in positions]
                 number = start + reader.line_num + 1
         except csv.Error as error:
-            raise csv.Error(
-                f"{path}, line {number:,}, has an unmatched quote: close it or double it."
-            ) from error
+            raise csv.Error(f"{path}, line {number:,}, has an unmatched quote: close it or double it.") from error
 
     try:
         return list(parse(islice(io.StringIO(text), start, None), quoted=True))

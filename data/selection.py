@@ -69,11 +69,7 @@ def first(order: np.ndarray, key: str, count: int | None, name: str, examples: s
 
 
 def training_subset(order: np.ndarray, name: str, options: Selection, zipf: float = 0) -> np.ndarray:
-    after = [
-        f"data.{key}={value}"
-        for key, value in [("validation", options["validation"]), ("zipf", zipf)]
-        if value
-    ]
+    after = [f"data.{key}={value}" for key, value in [("validation", options["validation"]), ("zipf", zipf)] if value]
     examples = "training examples" + (f" after {' and '.join(after)}" if after else "")
     return first(order, "subset", options["subset"], name, examples)
 

@@ -30,9 +30,7 @@ class SentenceOptions(LabelledSelection):
     max_gb: float
 
 
-def table(
-    path: str, text_column: str | None, label_column: str | None, **options: Unpack[SentenceOptions]
-) -> Dataset:
+def table(path: str, text_column: str | None, label_column: str | None, **options: Unpack[SentenceOptions]) -> Dataset:
     columns = [
         Column([text_column] if text_column else TEXT_COLUMNS, "text_column"),
         Column([label_column] if label_column else ("label", "labels"), "label_column", required=True),
@@ -66,9 +64,7 @@ def sentence_dataset(path: str, columns: Sequence[Column], options: SentenceOpti
         options["max_gb"],
     ]
     source = Source(path, recipe, lambda: decode(location, columns, options), location.files)
-    return Dataset(
-        **dataset_fields("sentence", source.prepared(options, lambda entry: prepare(path, entry, options)))
-    )
+    return Dataset(**dataset_fields("sentence", source.prepared(options, lambda entry: prepare(path, entry, options))))
 
 
 def decode(location: Location, columns: Sequence[Column], options: SentenceOptions) -> Entry:
@@ -120,9 +116,7 @@ def prepare(name: str, decoded: Entry, options: SentenceOptions) -> Entry:
     size = min(FIRST_TOKEN + seen, options["vocab_size"] or FIRST_TOKEN + seen)
     ids = np.where(FIRST_TOKEN + ranks < size, FIRST_TOKEN + ranks, UNKNOWN)
 
-    splits = {
-        split: (np.full(present[split].shape, PADDING, np.int64), labels[rows[split]]) for split in rows
-    }
+    splits = {split: (np.full(present[split].shape, PADDING, np.int64), labels[rows[split]]) for split in rows}
     for split, (inputs, _) in splits.items():
         inputs[present[split]] = ids[kept[split]]
     notes = decoded.notes + unknown_note(ids[kept["train"]] == UNKNOWN, ids[kept["test"]] == UNKNOWN, size)

@@ -17,9 +17,7 @@ Columns = list[pa.ChunkedArray]
 Spend = Callable[[int], None]  # told the bytes read so far; raises when they are too many
 
 
-def read_tables(
-    location: Location, columns: Sequence[Column], spend: Spend
-) -> tuple[dict[str, Columns], list[str]]:
+def read_tables(location: Location, columns: Sequence[Column], spend: Spend) -> tuple[dict[str, Columns], list[str]]:
     """The columns under "train" and, where the source has them, "test" and "validation"; and notes."""
     if location.hub_id:
         splits = {
@@ -32,8 +30,7 @@ def read_tables(
     groups, notes = group_by_split({name: split_in_name(name) for name in location.files})
     if len(groups) > 1 and len(folders := sorted({Path(name).parent for name in groups["train"]})) > 1:
         raise ValueError(
-            f"{location.name} has training files in both {folders[0]} and {folders[1]}: "
-            "point data.path at one."
+            f"{location.name} has training files in both {folders[0]} and {folders[1]}: point data.path at one."
         )
     splits, total = {}, 0
     for split, names in groups.items():
@@ -72,15 +69,11 @@ def read_file(path: Path, columns: Sequence[Column], spend: Spend) -> Iterator[l
         raise ValueError(f"{path} is empty.")
     rows = 0
     try:
-        for batch in (
-            parquet_batches(path, columns, spend) if suffix == ".parquet" else pa.ipc.open_stream(path)
-        ):
+        for batch in parquet_batches(path, columns, spend) if suffix == ".parquet" else pa.ipc.open_stream(path):
             rows += len(batch)
             yield [batch.column(column.find(batch.schema.names, path)) for column in columns]
     except (pa.ArrowException, OSError) as error:
-        raise ValueError(
-            f"{path} is not a readable {suffix[1:].title()} file ({first_line(error)})."
-        ) from error
+        raise ValueError(f"{path} is not a readable {suffix[1:].title()} file ({first_line(error)}).") from error
     if not rows:
         raise ValueError(f"{path} has no rows.")
 

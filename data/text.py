@@ -81,9 +81,7 @@ def text_source(path: str, rule: Rule, max_gb: float, column: str | None = None,
 
 def read_plain(location: Location) -> tuple[dict[str, str], list[str]]:
     groups, notes = group_by_split({name: split_in_name(name) for name in location.files})
-    return {
-        split: as_lines(read_text(location.files[name]) for name in groups[split]) for split in groups
-    }, notes
+    return {split: as_lines(read_text(location.files[name]) for name in groups[split]) for split in groups}, notes
 
 
 def as_lines(parts: Iterable[str]) -> str:

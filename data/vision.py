@@ -38,9 +38,7 @@ class Published:
     classes: int = 10
     label: str = "label"  # the column in a copy from the hub
 
-    def load(
-        self, root: str | None, path: str | None, max_gb: float, **options: Unpack[ImageOptions]
-    ) -> Dataset:
+    def load(self, root: str | None, path: str | None, max_gb: float, **options: Unpack[ImageOptions]) -> Dataset:
         if path is not None and root is not None:
             raise ValueError("data.path and data.root both say where the data is: give one of them.")
         if path is not None and not all(Path(path, file).expanduser().is_file() for file in self.files):
@@ -48,9 +46,7 @@ class Published:
         else:
             folder = Path(path or root or download_root()).expanduser()
             files = fetch(self.name, folder, self.files, self.download, self.archives)
-            require_room(
-                self.name, BYTES_PER_VALUE * sum(file.stat().st_size for file in files.values()), max_gb
-            )
+            require_room(self.name, BYTES_PER_VALUE * sum(file.stat().st_size for file in files.values()), max_gb)
             source = Source(self.name, [self.name], lambda: self.decode(folder), files)
         return image_dataset(source, options, self.flip)
 
@@ -88,9 +84,7 @@ def arrays(dataset: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def like_mnist(name: str, folder: str, flip: bool) -> Published:
-    parts = [
-        f"{split}-{part}-ubyte" for split in ("train", "t10k") for part in ("images-idx3", "labels-idx1")
-    ]
+    parts = [f"{split}-{part}-ubyte" for split in ("train", "t10k") for part in ("images-idx3", "labels-idx1")]
     return Published(name, folder, [f"{folder}/raw/{part}" for part in parts], f"{folder}/raw/*.gz", 28, flip)
 
 

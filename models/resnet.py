@@ -54,9 +54,7 @@ class ResNet(nn.Module):
         require_sizes(width=width)
         if depth < 8 or depth % 6 != 2:
             raise ValueError(f"model.depth={depth}, but it must be 6n + 2: 8, 14, 20, 32, 56 and so on.")
-        self.stem = nn.Sequential(
-            *convolution(spec.input_shape[0], width, 1, norm), ACTIVATIONS[activation]()
-        )
+        self.stem = nn.Sequential(*convolution(spec.input_shape[0], width, 1, norm), ACTIVATIONS[activation]())
         self.blocks = nn.Sequential()
         before = width
         for after in (width, 2 * width, 4 * width):

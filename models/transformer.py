@@ -73,9 +73,7 @@ class Transformer(nn.Module):
         self.positions = nn.Parameter(INIT_STD * torch.randn(length, width))
         self.dropout = dropout_layer(dropout)
         residual_std = INIT_STD / math.sqrt(2 * layers)
-        self.blocks = nn.ModuleList(
-            Block(width, heads, activation, dropout, bias, residual_std) for _ in range(layers)
-        )
+        self.blocks = nn.ModuleList(Block(width, heads, activation, dropout, bias, residual_std) for _ in range(layers))
         self.norm = nn.LayerNorm(width, bias=bias)
 
     def forward(self, x: Tensor, visible: Tensor | None = None, causal: bool = False) -> Tensor:

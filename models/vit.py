@@ -36,9 +36,7 @@ class ViT(nn.Module):
             patch = max(size for size in fitting if size <= max(1, min(rows, columns) // 4))
         require_sizes(patch=patch)
         if patch not in fitting:
-            raise ValueError(
-                f"model.patch={patch} does not tile {rows}×{columns} images: use one of {fitting}."
-            )
+            raise ValueError(f"model.patch={patch} does not tile {rows}×{columns} images: use one of {fitting}.")
         transformer = Transformer(rows * columns // patch**2, layers, width, heads, activation, dropout, bias)
         self.patches = nn.Conv2d(colours, width, patch, stride=patch, bias=bias)
         self.transformer = transformer

@@ -104,8 +104,6 @@ def test_a_hit_imports_no_heavy_library(load, defaults, corpus, tmp_path):
         load(name, **keys)
         keys = defaults(name) | keys
         script.append(f"{keys.pop('_target_').removeprefix('bench.builtin.data.')}(**{keys})")
-    script.append(
-        "print({'datasets', 'torchvision', 'sklearn', 'pyarrow', 'pandas', 'PIL'} & set(sys.modules))"
-    )
+    script.append("print({'datasets', 'torchvision', 'sklearn', 'pyarrow', 'pandas', 'PIL'} & set(sys.modules))")
     output = subprocess.check_output([sys.executable, "-c", "\n".join(script)], cwd=Path(__file__).parents[2])
     assert output.strip() == b"set()"

@@ -71,9 +71,7 @@ def publish_svhn(kind, server, patch):
         name, buffer = kind.split_list[split][1], io.BytesIO()
         labels = np.where(LABELS == 0, 10, LABELS)[:count, None]
         scipy.io.savemat(buffer, {"X": COLOUR[:count].transpose(2, 3, 1, 0), "y": labels})
-        patch.setitem(
-            kind.split_list, split, [server.url + name, name, publish(server, name, buffer.getvalue())]
-        )
+        patch.setitem(kind.split_list, split, [server.url + name, name, publish(server, name, buffer.getvalue())])
 
 
 @pytest.mark.parametrize(
@@ -86,9 +84,7 @@ def publish_svhn(kind, server, patch):
         ("svhn", vision.SVHN, publish_svhn, COLOUR),
     ],
 )
-def test_a_dataset_is_downloaded_once_and_keeps_its_pixels(
-    load, server, monkeypatch, name, kind, publisher, pixels
-):
+def test_a_dataset_is_downloaded_once_and_keeps_its_pixels(load, server, monkeypatch, name, kind, publisher, pixels):
     publisher(kind, server, monkeypatch)
     data = load(name, normalize=False)
     np.testing.assert_allclose(data.train[0], pixels / 255, atol=1e-7)
@@ -100,9 +96,7 @@ def test_a_dataset_is_downloaded_once_and_keeps_its_pixels(
     assert not server.requests
 
 
-@pytest.mark.parametrize(
-    ("fault", "cause"), [(Path.unlink, "404"), (lambda file: os.truncate(file, 9), "corrupted")]
-)
+@pytest.mark.parametrize(("fault", "cause"), [(Path.unlink, "404"), (lambda file: os.truncate(file, 9), "corrupted")])
 def test_a_failed_download_leaves_nothing_and_the_next_try_works(
     load, refusal, server, monkeypatch, tmp_path, fault, cause
 ):
@@ -130,9 +124,7 @@ def test_an_archive_in_the_root_is_unpacked_without_a_download(load, server, mon
     assert not server.requests
 
 
-def test_damage_in_the_root_is_reported_and_not_hidden_by_the_cache(
-    load, refusal, server, monkeypatch, tmp_path
-):
+def test_damage_in_the_root_is_reported_and_not_hidden_by_the_cache(load, refusal, server, monkeypatch, tmp_path):
     publish_mnist(vision.MNIST, server, monkeypatch)
     load("mnist", root=tmp_path)
     os.truncate(tmp_path / "MNIST/raw/train-images-idx3-ubyte", 100)
@@ -185,6 +177,4 @@ def test_a_dataset_that_the_hub_lacks_is_one_line(server, defaults, tmp_path):
         text=True,
     )
     assert set(server.requests) == {"/api/datasets/owner/absent"}  # and no round of retries
-    assert result.stderr.splitlines()[-1].startswith(
-        "OSError: Could not load owner/absent from the Hugging Face hub"
-    )
+    assert result.stderr.splitlines()[-1].startswith("OSError: Could not load owner/absent from the Hugging Face hub")

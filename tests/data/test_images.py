@@ -112,9 +112,7 @@ def test_an_image_that_claims_to_be_huge_is_refused_from_its_header(refusal, tmp
 def test_folders_that_cannot_be_used_say_why(refusal, tmp_path):
     assert "holds no file that ends in" in refusal("images", path=tmp_path)
     fill(tmp_path)
-    assert "data.max_gb=4: raise the limit, or lower data.size" in refusal(
-        "images", path=tmp_path, size=10_000
-    )
+    assert "data.max_gb=4: raise the limit, or lower data.size" in refusal("images", path=tmp_path, size=10_000)
     assert "a folder of images for each class" in refusal("images", path=tmp_path / "cat")
     assert "a folder of images for each class" in refusal("images", path=tmp_path / "cat/0.png")
     assert "needs data.augment=true" in refusal("images", path=tmp_path, flip=True)

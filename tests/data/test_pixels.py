@@ -27,9 +27,7 @@ def test_whitening_gives_the_principal_components_in_order(load):
     plain, white = load("digits"), load("digits", whiten=True)
     assert white.spec == plain.spec
     pca = PCA(40, svd_solver="full").fit(plain.train[0].flatten(1).double())
-    expected = pca.transform(plain.test[0].flatten(1).double()) / np.sqrt(
-        pca.explained_variance_ * 1436 / 1437
-    )
+    expected = pca.transform(plain.test[0].flatten(1).double()) / np.sqrt(pca.explained_variance_ * 1436 / 1437)
     np.testing.assert_allclose(white.test[0].flatten(1)[:, :40].abs(), np.abs(expected), atol=1e-4)
     covariance = white.train[0].flatten(1).T.cov(correction=0)
     torch.testing.assert_close(covariance[:50, :50], torch.eye(50), atol=1e-4, rtol=0)
@@ -52,8 +50,7 @@ def test_augmented_images_are_crops_of_the_padded_image(load, photos, flip):
         for step in (1, -1)
     }
     seen = {
-        crops[index, image.numpy().tobytes()]
-        for index, image in zip(indices.flat, inputs.flatten(0, 2), strict=True)
+        crops[index, image.numpy().tobytes()] for index, image in zip(indices.flat, inputs.flatten(0, 2), strict=True)
     }
     assert len(seen) == (50 if flip else 25)
 

@@ -14,9 +14,7 @@ def examples(split):
 def test_digits_splits_partition_scikit_learns_and_are_stratified(load):
     data, digits = load("digits", normalize=False), load_digits()
     assert (len(data.train[0]), len(data.test[0])) == (1437, 360)
-    assert examples(data.train) + examples(data.test) == examples(
-        (torch.tensor(digits.data / 16), digits.target)
-    )
+    assert examples(data.train) + examples(data.test) == examples((torch.tensor(digits.data / 16), digits.target))
     assert np.abs(np.bincount(data.test[1]) - np.bincount(digits.target) * 360 / 1797).max() < 1
 
 

@@ -34,9 +34,7 @@ SAVED = {
     "header case.csv": delimited(header=(" Text", "LABEL ")),
     "empty rows.csv": "\n" + delimited([row for full in ROWS for row in (full, (), ("", " "))]) + "\n\n",
     "title.csv": "sep=;\nReviews, 2024\n\n" + delimited(delimiter=";"),
-    "more columns.csv": delimited(
-        [(k, b, a, "") for k, (a, b) in enumerate(ROWS)], ("", "label", "text", "")
-    ),
+    "more columns.csv": delimited([(k, b, a, "") for k, (a, b) in enumerate(ROWS)], ("", "label", "text", "")),
     "two files joined.csv": delimited(ROWS[:7]) + delimited(ROWS[7:]),
     "label spelling.csv": delimited([(a, f" {b.title()} " if k % 3 else b) for k, (a, b) in enumerate(ROWS)]),
     "numbers.csv": delimited([(a, ["2", "10", "2.0", "10"][(k + 1) % 4]) for k, (a, _) in enumerate(ROWS)]),
@@ -50,10 +48,7 @@ def test_a_table_as_people_save_it_loads_like_a_clean_one(load, tmp_path, name, 
     pq.write_table(pa.table(list(zip(*ROWS, strict=True)), ["text", "label"]), tmp_path / "clean.parquet")
     clean = load("table", path=tmp_path / "clean.parquet", tokens=tokens)
     assert len(clean.train[0]) + len(clean.test[0]) == len(ROWS)
-    assert (
-        load("table", path=write(tmp_path / name, SAVED[name]), tokens=tokens).fingerprint
-        == clean.fingerprint
-    )
+    assert load("table", path=write(tmp_path / name, SAVED[name]), tokens=tokens).fingerprint == clean.fingerprint
 
 
 def test_ids_follow_the_training_frequencies_after_padding_and_unknown(load, tmp_path):

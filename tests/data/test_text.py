@@ -88,9 +88,7 @@ def test_shifted_windows_start_anywhere_in_training_and_never_leave_it(load, tmp
     path = write(tmp_path / "a.txt", "".join(map(chr, range(0x4E00, 0x4E00 + 100))))  # each character once
     data = load("text", path=path, context=4, augment=True, subset=subset, validation=0.2)
     count = len(data.train[0])
-    place = {
-        token: k for k, token in enumerate([*data.train[0].flatten().tolist(), data.train[1][-1, -1].item()])
-    }
+    place = {token: k for k, token in enumerate([*data.train[0].flatten().tolist(), data.train[1][-1, -1].item()])}
     assert len(place) == 4 * count + 1
 
     rng = np.random.default_rng(0)

@@ -85,15 +85,11 @@ def test_double_backward_matches_finite_differences(name, spec):
         moved = {key: p + step * v for (key, p), v in zip(model.named_parameters(), direction, strict=True)}
         logits = functional_call(model, moved, x).flatten(0, -2)
         loss = F.cross_entropy(logits, torch.arange(len(logits)) % spec.num_classes)
-        return torch.autograd.grad(
-            loss, list(model.parameters()), create_graph=True
-        )  # raises on an unused one
+        return torch.autograd.grad(loss, list(model.parameters()), create_graph=True)  # raises on an unused one
 
     with sdpa_kernel(SDPBackend.MATH):
         product = torch.autograd.grad(gradient(0), list(model.parameters()), direction)
-        expected = [
-            (after - before) / 2e-8 for after, before in zip(gradient(1e-8), gradient(-1e-8), strict=True)
-        ]
+        expected = [(after - before) / 2e-8 for after, before in zip(gradient(1e-8), gradient(-1e-8), strict=True)]
     torch.testing.assert_close(list(product), expected, atol=1e-5, rtol=1e-4)
 
 
@@ -101,9 +97,7 @@ def test_double_backward_matches_finite_differences(name, spec):
 def test_the_yaml_holds_every_key_at_its_default_and_each_one_matters(name):
     target, keys = config(name)
     parameters = list(inspect.signature(target).parameters.values())[1:]
-    assert keys == {
-        p.name: list(p.default) if isinstance(p.default, tuple) else p.default for p in parameters
-    }
+    assert keys == {p.name: list(p.default) if isinstance(p.default, tuple) else p.default for p in parameters}
 
     others = {"activation": "tanh", "dropout": 0.5, "hidden": [7], "channels": [4], "kernel": 5, "depth": 8}
     others |= {"width": 8, "layers": 1, "heads": 2, "patch": 4, "tied": True, "bias": False}
@@ -115,9 +109,7 @@ def test_the_yaml_holds_every_key_at_its_default_and_each_one_matters(name):
     default = build(name, spec).double()
     for key in keys:
         changed = build(name, spec, **{key: others[key]}).double()
-        assert size(changed) != size(default) or not torch.equal(
-            changed(inputs(spec)), default(inputs(spec))
-        ), key
+        assert size(changed) != size(default) or not torch.equal(changed(inputs(spec)), default(inputs(spec))), key
 
 
 @pytest.mark.parametrize(

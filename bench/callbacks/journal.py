@@ -1,0 +1,152 @@
+"""What the probes of one Trainer share: their subject, their records and the places that they log to."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+import torch
+from pytorch_lightning import LightningModule, Trainer
+
+from bench.callbacks.foreign import Foreign, refuse_sharding
+from bench.callbacks.recorder import Reading, Record, Request, keep, read
+from bench.callbacks.subject import Subject
+from bench.errors import InputError
+from bench.results.provenance import versions
+from bench.results.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from bench.callbacks.probes import Probe
+
+FOREIGN_EXAMPLES = 8192
+
+
+@runtime_checkable
+class Native(Protocol):
+    """A module that is its own adapter, as Task and Cohort are."""
+
+    steps_done: int
+    total_steps: int
+
+    def subject(self) -> Subject: ...
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self.listeners: list[Callable[[Reading], None]] = []
+        self.probes: Sequence[Probe] = ()
+        self.seen: int | None = None  # the last step looked at
+        self.final: int | None = None  # the step that has been measured as the last
+        self.native: Native | None = None
+        self.foreign: Foreign | None = None
+        self.out: RunFolder | None = None
+
+    def open(self, trainer: Trainer, module: LightningModule, probes: Sequence["Probe"]) -> None:
+        refuse_sharding(trainer)
+        self.probes, self.foreign = probes, None
+        told = any(probe.source.loss for probe in probes)
+        self.native = module if isinstance(module, Native) and not told else None
+        if not (self.native or told):
+            raise InputError("The probes need your loss: pass loss=lambda module, batch: ... to one of them.")
+        if len(outs := {Path(probe.out).expanduser() for probe in probes if probe.out}) > 1:
+            raise InputError("The probes share one out=, but were given different ones: pass it to one of them.")
+        self.out = RunFolder(outs.pop()) if outs else None
+
+    def observe(self, trainer: Trainer, module: LightningModule, ended: bool = False) -> None:
+        """Measure, if this step is new and a probe is due. Under DDP only the first rank does, on its own."""
+        step = self.native.steps_done if self.native else trainer.global_step
+        total = self.native.total_steps if self.native else trainer.estimated_stepping_batches
+        last = ended or step == total
+        if not trainer.is_global_zero or (step == self.seen and (not last or step == self.final)):
+            return
+        if due := [probe for probe in self.probes if probe.is_due(step, self.seen, last)]:
+            self._measure(trainer, module, self._request(due, step, last), step, total if total > 0 else math.nan, last)
+        self.seen, self.final = step, step if last else None
+
+    def close(self, trainer: Trainer, module: LightningModule) -> None:
+        self.observe(trainer, module, ended=True)
+        if self.out and trainer.is_global_zero:
+            for record in self.records:
+                if record.folder:
+                    record.folder.write_summary(
+                        record.summary() | {"versions": versions(), "device": str(module.device)}
+                    )
+
+    def state(self) -> dict[str, Any]:
+        return {"seen": self.seen, "final": self.final, "records": [record.state() for record in self.records]}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.seen, self.final = state["seen"], state["final"]
+        self.records = self.records or [Record() for _ in state["records"]]
+        for record, saved in zip(self.records, state["records"], strict=True):
+            record.restore(saved)
+
+    def _request(self, due: Sequence["Probe"], step: int, last: bool) -> Request:
+        saves = {probe.save for probe in self.probes}
+        save = "all" in saves or ("none" not in saves and (last or self.seen is None))
+        request = Request(examples=self._examples(), save=save)
+        for probe in due:
+            probe.ask(request)
+        return request
+
+    def _examples(self) -> int | None:
+        return max((p.examples for p in self.probes if p.examples), default=None if self.native else FOREIGN_EXAMPLES)
+
+    def _measure(
+        self, trainer: Trainer, module: LightningModule, request: Request, step: int, total: float, last: bool
+    ) -> None:
+        if self.records and all(record.diverged for record in self.records):
+            return
+        subject = self._subject(trainer, module)
+        self.records = self.records or [Record() for _ in range(subject.size)]
+        self._claim_out()
+        readings = read(subject, self.records, request, step, total)
+        if step == self.seen:  # training stopped early, at a step that was measured as an ordinary one
+            readings = [replace(reading, row=self._withdraw(reading, step) | reading.row) for reading in readings]
+        keep(self.records, readings, request, last)
+        for reading in readings:
+            self._log(trainer, reading, subject.size)
+
+    def _withdraw(self, reading: Reading, step: int) -> dict[str, float]:
+        record = self.records[reading.member]
+        record.layers = [layer for layer in record.layers if layer["step"] != step]
+        return record.rows.pop() if record.rows and record.rows[-1]["step"] == step else {}
+
+    def _subject(self, trainer: Trainer, module: LightningModule) -> Subject:
+        if self.native:
+            return self.native.subject()
+        if not self.foreign:
+            count = max(getattr(probe, "curvature_examples", None) or self._examples() or 0 for probe in self.probes)
+            self.foreign = Foreign(trainer, module, [probe.source for probe in self.probes], count)
+        return self.foreign.snapshot()
+
+    def _claim_out(self) -> None:
+        if not self.out or self.records[0].folder:
+            return
+        for member, record in enumerate(self.records):
+            folder = self.out if len(self.records) == 1 else RunFolder(self.out.path / f"member-{member}")
+            with folder.locked():
+                if folder.occupied and not record.rows:
+                    raise InputError(f"{folder.path} holds another run's results. Choose another out=.")
+                folder.write_config({"probes": [type(probe).__name__ for probe in self.probes]})
+            record.folder = folder
+
+    def _log(self, trainer: Trainer, reading: Reading, members: int) -> None:
+        prefix = f"member-{reading.member}/" if members > 1 else ""
+        # A stranger's module may well log a "loss" of its own.
+        named = {
+            prefix + (k if self.native or k != "loss" else "probe/loss"): v
+            for k, v in reading.row.items()
+            if k != "step"
+        }
+        step = int(reading.row["step"])
+        for logger in trainer.loggers:
+            logger.log_metrics(named, step=step)
+        if members == 1:
+            trainer.callback_metrics.update({name: torch.tensor(value) for name, value in named.items()})
+        if self.out:
+            self.records[reading.member].write_tables()
+        for listener in self.listeners:
+            listener(reading)

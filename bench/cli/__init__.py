@@ -1,0 +1,1 @@
+"""What the commands share: reading their arguments, and talking to the terminal."""

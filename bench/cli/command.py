@@ -1,0 +1,53 @@
+"""The frame of every command: help, signals, one-line errors and exit statuses."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from bench import signals
+from bench.errors import InputError
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. --help lists the options.")
+
+
+def arguments(name: str, about: str | None, argv: Sequence[str], multirun: bool = False) -> argparse.Namespace:
+    """`overrides`, and `multirun` if the command has it. `--help` and `--cfg` print and exit."""
+    from bench.cli.help import config_text, help_text
+
+    parser = Parser(
+        f"python -m bench.{name}", description=about, add_help=False, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument(
+        "-h", "--help", action="store_true", help="show this, with the keys of the groups that you chose"
+    )
+    parser.add_argument("-c", "--cfg", nargs="?", const="job", choices=["job"], help="show the config and stop")
+    if multirun:
+        parser.add_argument("-m", "--multirun", action="store_true", help="run every combination of key=a,b")
+    given = parser.parse_intermixed_args(argv)
+    if given.help or given.cfg:
+        print(
+            f"{parser.format_help()}\n{help_text(name, given.overrides)}"
+            if given.help
+            else config_text(name, given.overrides)
+        )
+        raise SystemExit(0)
+    return given
+
+
+def run(main: Callable[[Sequence[str]], object]) -> NoReturn:
+    """Exit with 0, with 2 after bad input, or with 128 plus the number of the signal that stopped the work."""
+    signals.install()
+    try:
+        main(sys.argv[1:])
+    except InputError as error:
+        print(f"Error: {' '.join(str(error).split())}", file=sys.stderr)
+        sys.exit(2)
+    except signals.Interrupted as stop:
+        print(f"Stopped by {stop.signal.name}. Run the same command to continue.", file=sys.stderr)
+        sys.exit(128 + stop.signal)
+    sys.exit(0)

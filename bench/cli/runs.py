@@ -1,0 +1,55 @@
+"""Carry out a `bench.train` command."""
+
+from pathlib import Path
+
+from bench.cli.progress import StepBar, progress_bar
+from bench.cli.request import TrainRequest
+from bench.cli.summary import print_run, print_runs, terminal
+from bench.engine.assembly import check, identity
+from bench.engine.execution import execute
+from bench.engine.plan import Job
+from bench.engine.training import Observer
+from bench.results.files import slug
+from bench.results.run_folder import FIGURE, RunFolder
+from bench.settings import Settings
+
+
+def carry_out(request: TrainRequest) -> list[Path]:
+    output = request.output
+    for settings in request.runs.values():
+        check(settings)
+    root = output.out or Path("runs")
+    alone = output.out and not request.multirun
+    jobs = {
+        label: Job(settings, RunFolder(root if alone else root / folder_name(settings)))
+        for label, settings in request.runs.items()
+    }
+    stored = 0 if output.overwrite else sum(job.folder.done for job in jobs.values())
+    with progress_bar() as progress:
+        observers: list[Observer] = [StepBar(progress)]
+        execute(list({job.folder: job for job in jobs.values()}.values()), output.machine, output.overwrite, observers)
+    if stored:
+        which = f"{stored} of these runs were" if request.multirun else "This run was"
+        terminal().print(f"{which} already finished. overwrite=true runs it again.")
+    if request.multirun:
+        print_runs({label or job.folder.path.name: job.folder for label, job in jobs.items()})
+        terminal().print(f"Run folders: {root}. Compare them with: python -m bench.report out={root}")
+    else:
+        _present(jobs[""])
+    return [job.folder.path for job in jobs.values()]
+
+
+def folder_name(settings: Settings) -> str:
+    words = [settings.model.name, settings.data.name, settings.optim.name]
+    words += [settings.basis.name] * (settings.basis.name != "plain") + [f"lr{settings.lr:g}" if settings.lr else ""]
+    return slug("-".join([*filter(None, words), f"seed{settings.seed}", identity(settings)[:8]]))
+
+
+def _present(job: Job) -> None:
+    print_run(job.folder, job.settings.probes.gap)
+    figure = job.folder.path / FIGURE
+    if not figure.exists():
+        from bench.reporting.run_figure import save_run_figure
+
+        save_run_figure(job.folder.path)
+    terminal().print(f"Run folder: {job.folder.path}\nFigure: {figure}")

@@ -1,0 +1,3 @@
+# A fixed random orthogonal map.
+_target_: bench.engine.basis.rotated
+seed: 0

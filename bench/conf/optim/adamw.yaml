@@ -1,0 +1,7 @@
+defaults: [_rule, _self_]
+_target_: bench.builtin.optim.adam.AdamW
+lr: 0.001
+betas: [0.9, 0.999]
+eps: 1.0e-8
+amsgrad: false
+weight_decay: 0.01  # torch.optim.AdamW's default; 0 would make it Adam

@@ -1,0 +1,19 @@
+defaults:
+  - model: cnn
+  - data: digits
+  - optim: adagrad
+  - basis: plain
+  - probes: default
+  - logger: none
+  - _machine
+  - _self_
+
+steps: 1000  # 0 measures the start alone
+batch_size: 32
+seed: 0  # of the initial weights and of the batches
+sampling: replacement  # or shuffle
+precision: float32  # float32, float64, or tf32: float32 with faster, coarser products on a GPU
+schedule: constant  # constant, cosine or inverse_sqrt
+warmup: 0  # steps over which the step size rises from 0
+floor: 0.0  # the fraction of the step size that a schedule decays to
+clip: null  # the largest 2-norm of a gradient

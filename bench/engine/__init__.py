@@ -1,0 +1,1 @@
+"""Training: one Task, or a Cohort of them that advance together."""

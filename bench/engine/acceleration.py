@@ -1,0 +1,81 @@
+"""Ways to make a cohort's step cheap, and the choice among them."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from bench.engine.population import Shape
+from bench.probes.survey import workspace
+
+CPU_VMAP_BYTES = 2**20  # of one member's activations: beyond it, a CPU's time goes to arithmetic and not to dispatch
+COMPILE_SECONDS = {"cuda": 15.0, "cpu": 240.0}  # compiling saves a half or a quarter: so much training repays it
+BYTES_PER_SECOND = {"cuda": 1.5e11, "cpu": 1.5e9}  # of activations, uncompiled: a rough guide to a step's time
+LEAST_STEP_SECONDS = 3e-4
+
+
+@dataclass(frozen=True)
+class Backend:
+    """How a cohort computes. Each choice changes the rounding, so it is recorded before step 0."""
+
+    vectorised: bool = False  # vmap over the members, in place of a loop
+    traced: bool = False  # record the tensor operations once; on a GPU, also replay them as a CUDA graph
+    compiled: bool = False
+
+
+def member_bytes(shape: Shape) -> int:
+    """One member's activations in one step."""
+    return shape.survey.example_bytes * shape.batch_size
+
+
+def most_members(shape: Shape, device: torch.device) -> int:
+    """How many members fit in a cohort, leaving room for other processes on the device."""
+    room = 8 * workspace(device) if device.type == "cuda" else 2**30
+    vectorised = device.type == "cuda" or member_bytes(shape) <= CPU_VMAP_BYTES
+    need = 48 * shape.layout.dimension + 3 * member_bytes(shape) * vectorised
+    return max(1, min(128, room // need))
+
+
+def choose(shape: Shape, members: int, steps: int, device: torch.device, compile: bool | Literal["auto"]) -> Backend:
+    small = device.type == "cuda" or member_bytes(shape) <= CPU_VMAP_BYTES
+    step_seconds = members * member_bytes(shape) / BYTES_PER_SECOND[device.type]
+    pays = steps * max(step_seconds, LEAST_STEP_SECONDS) > COMPILE_SECONDS[device.type]
+    compiled = (pays and device.type == "cuda") if compile == "auto" else compile
+    traced = compiled or device.type == "cuda" or (small and steps >= 200)
+    return Backend(small and members > 1, traced, compiled and not shape.survey.coupled)
+
+
+def trace(function: Callable[..., Any], arguments: Sequence[Any], compiled: bool) -> Callable[..., Any]:
+    """`function` as a flat list of tensor operations, free of modules, vmap and autograd.
+
+    Tracing runs it once, on copies. It raises RuntimeError if the function reads a tensor's value on the host.
+    """
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        graph = make_fx(function)(*torch.utils._pytree.tree_map_only(Tensor, torch.clone, tuple(arguments)))
+    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+        node.replace_all_uses_with(node.args[0])
+        graph.graph.erase_node(node)
+    graph.recompile()
+    return torch.compile(graph, fullgraph=True, dynamic=False) if compiled else graph.forward
+
+
+def capture(step: Callable[[], None], state: Sequence[Tensor]) -> Callable[[], None]:
+    """`step` as a CUDA graph. It must change nothing but `state`, which the warm-up leaves as it found it."""
+    before = [tensor.clone() for tensor in state]
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(2):
+            step()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        step()
+    for tensor, saved in zip(state, before, strict=True):
+        tensor.copy_(saved)
+    return graph.replay

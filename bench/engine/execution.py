@@ -1,0 +1,76 @@
+"""Bring a list of runs to completion: skip the finished, resume the begun, and group the rest into cohorts."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+
+from bench import signals
+from bench.engine.assembly import choose_device, family, identity
+from bench.engine.plan import Job, Plan, new_plan, recorded_plan, settings_key
+from bench.engine.training import Observer, train
+from bench.errors import InputError
+from bench.results.run_folder import PROGRESS, RunFolder
+from bench.settings import Machine
+
+
+def execute(jobs: Sequence[Job], machine: Machine, overwrite: bool = False, observers: Sequence[Observer] = ()) -> None:
+    """Every folder is checked before anything trains."""
+    device = choose_device(machine.device)
+    jobs = [replace(job, folder=RunFolder(job.folder.path.resolve())) for job in jobs]
+    for job in jobs:
+        _refuse_another_run(job, overwrite)
+    families = defaultdict(list)
+    for job in jobs:
+        if overwrite and job.folder.occupied:
+            with job.folder.locked():
+                job.folder.discard()
+        families[family(job.settings)].append(job)
+    for pending in families.values():
+        while pending := [job for job in pending if not job.folder.done]:
+            signals.check()
+            begun = next(filter(None, (recorded_plan(job, device) for job in pending)), None)
+            _carry_out(begun or new_plan(pending, machine, device), pending, machine, device, observers)
+
+
+def _refuse_another_run(job: Job, overwrite: bool) -> None:
+    if not job.folder.occupied:
+        return
+    record = job.folder.plan()
+    if not record or record["settings"] != settings_key(job.settings):
+        raise InputError(f"{job.folder.path} holds another run's results. Choose another out, or delete that folder.")
+    if record["identity"] != identity(job.settings) and not overwrite:
+        raise InputError(
+            f"{job.folder.path} holds this run from before its data or code changed. "
+            "Choose another out, or discard it with overwrite=true."
+        )
+
+
+def _carry_out(
+    plan: Plan, wanted: Sequence[Job], machine: Machine, device: torch.device, observers: Sequence[Observer]
+) -> None:
+    key, folders = plan.key, {job.folder for job in wanted}
+
+    def belongs(job: Job) -> bool:
+        record = job.folder.plan()
+        return not job.folder.done and (record["cohort"] == key if record else job.folder in folders)
+
+    with ExitStack() as locks:
+        candidates = list(filter(belongs, plan.jobs))
+        if not any(job.folder in folders for job in candidates):
+            raise InputError(
+                f"{wanted[0].folder.path} was moved or changed while unfinished. Restart it with overwrite=true."
+            )
+        for job in candidates:
+            locks.enter_context(job.folder.locked())
+        if not (owned := list(filter(belongs, candidates))):  # another process finished them meanwhile
+            return
+        if fresh := [job for job in owned if not job.folder.plan()]:
+            (owned[0].folder.path / PROGRESS).unlink(missing_ok=True)  # a fresh member needs the earlier steps' vectors
+        for job in fresh:
+            job.folder.write_plan(plan.record(job))
+        for job in owned:
+            job.folder.write_config(job.settings.config())
+        train(plan, owned, machine, device, observers)

@@ -1,0 +1,124 @@
+"""Find what a `_target_` names, check its arguments, and fingerprint its source."""
+
+import ast
+import hashlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from importlib import import_module
+from importlib.machinery import PathFinder
+from importlib.metadata import distribution, packages_distributions
+from importlib.util import resolve_name
+from pathlib import Path
+from typing import Any, get_args, get_type_hints
+
+from bench.checks import suggestion, typed
+from bench.errors import InputError
+from bench.settings import Part, digest
+
+
+def resolve(group: str, target: str) -> Callable[..., Any]:
+    module, _, name = target.rpartition(".")
+    try:
+        found = getattr(import_module(module), name)
+    except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
+        raise InputError(
+            f"Cannot load {group}._target_={target}: {error}. Give module.name, importable from this folder."
+        ) from error
+    if not callable(found):
+        raise InputError(f"{group}._target_={target} is neither a class nor a function.")
+    return found
+
+
+def build(group: str, part: Part, *arguments: Any) -> Any:
+    """Call a part's target. Its ValueError or OSError is its way to refuse bad input."""
+    target = resolve(group, part.target)
+    options = _checked_options(group, part, len(arguments))
+    try:
+        return target(*arguments, **options)
+    except (ValueError, OSError) as error:
+        raise InputError(str(error) if part.builtin else f"{part.target}: {error}") from error
+
+
+def _checked_options(group: str, part: Part, positional: int) -> dict[str, Any]:
+    """The part's options, if its target takes them. Those of our own parts must also have the annotated types."""
+    target = resolve(group, part.target)
+    signature = inspect.signature(target)
+    try:
+        signature.bind(*range(positional), **part.options)
+    except TypeError as error:
+        unknown = [key for key in part.options if f"'{key}'" in str(error)]
+        hint = suggestion(unknown[0], signature.parameters) if unknown else ""
+        raise InputError(f"{part.target} does not fit its {group} keys: {error}.{hint}") from error
+    hints = _hints(target) if part.builtin else {}
+    return {key: typed(f"{group}.{key}", value, hints.get(key, Any)) for key, value in part.options.items()}
+
+
+@cache
+def _hints(target: Any) -> Mapping[str, Any]:
+    function = target.__init__ if inspect.isclass(target) else target
+    hints = get_type_hints(function, localns={"Spec": Any})  # models import Spec for type checkers alone
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:  # **options: Unpack[SomeTypedDict]
+            hints |= get_type_hints(get_args(hints.pop(name))[0])
+    return hints
+
+
+@cache
+def source_fingerprint(group: str, target: str) -> str:
+    """Changes when the target's module does, or a module of the user's that it imports, however indirectly.
+
+    An installed library counts by its version and its list of file checksums.
+    """
+    defined_in = getattr(resolve(group, target), "__module__", None)
+    pending, sources = [target.rpartition(".")[0], *filter(None, [defined_in])], {}
+    roots = {name.partition(".")[0] for name in pending}
+    while pending:
+        if (name := pending.pop()) in sources or not (path := _file_of(name)):
+            continue
+        top = name.partition(".")[0]
+        if top in sys.stdlib_module_names and path.is_relative_to(sys.base_prefix):
+            continue
+        if {"site-packages", "dist-packages"} & set(path.parts) and top != "bench":
+            if top in roots:
+                sources[name] = digest([hashlib.sha256(path.read_bytes()).hexdigest(), _installed(top)])
+        elif top != "bench" or name.startswith("bench.builtin."):
+            sources[name] = hashlib.sha256(path.read_bytes()).hexdigest()
+            pending += _imports(name, path) if path.suffix == ".py" else []
+    return digest(sources)
+
+
+def _file_of(name: str) -> Path | None:
+    """Without importing anything: a module may be imported only inside a function, or never."""
+    if name in sys.modules:
+        origin = getattr(sys.modules[name], "__file__", None)
+        return Path(origin) if origin and Path(origin).is_file() else None
+    spec, places = None, None
+    for depth in range(name.count(".") + 1):
+        prefix = ".".join(name.split(".")[: depth + 1])
+        if prefix in sys.modules:
+            places = list(getattr(sys.modules[prefix], "__path__", []))
+        elif spec := PathFinder.find_spec(prefix.rpartition(".")[2], places):
+            places = list(spec.submodule_search_locations or [])
+        else:
+            return None
+    return Path(spec.origin) if spec and spec.origin else None
+
+
+def _imports(name: str, path: Path) -> Iterator[str]:
+    package = name if path.stem == "__init__" else name.rpartition(".")[0]
+    yield package
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import) and not name.startswith("bench."):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package if node.level else not name.startswith("bench.")):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
+
+
+@cache
+def _installed(package: str) -> list[str]:
+    found = [distribution(name) for name in sorted(packages_distributions().get(package, []))]
+    records = (line for each in found for line in (each.read_text("RECORD") or "").splitlines())
+    return [each.version for each in found] + sorted(r for r in records if r.startswith(package) and ".py," in r)

@@ -1,0 +1,42 @@
+"""Watch a stranger's loss function: take it in float64, and learn what its mean is over."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+COUNTING = {F.cross_entropy, F.nll_loss}
+LOSSES = {*COUNTING, F.binary_cross_entropy_with_logits}
+LOG_PROBABILITIES = {F.log_softmax, torch.log_softmax, Tensor.log_softmax, F.logsigmoid}
+
+
+class PreciseLoss(TorchFunctionMode):
+    """At a loss of 1e-6, float32 rounds 1 − p so coarsely that gradients are several per cent off."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counted: list[Tensor] = []  # for each mean over labels, the weight that each label has in it
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in LOSSES:
+            if func in COUNTING and kwargs["reduction"] == "mean" and not args[1].is_floating_point():
+                self.counted.append(_label_weights(args[1], kwargs["ignore_index"], kwargs["weight"]))
+            return func(*map(_double, args), **{key: _double(value) for key, value in kwargs.items()})
+        if func in LOG_PROBABILITIES and args:
+            return func(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
+        return func(*args, **kwargs)
+
+
+def _double(value: Any) -> Any:
+    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def _label_weights(labels: Tensor, ignored: int, class_weights: Tensor | None) -> Tensor:
+    kept = labels != ignored
+    return kept.double() if class_weights is None else class_weights.double()[labels * kept] * kept

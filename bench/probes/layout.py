@@ -1,0 +1,38 @@
+"""Where each parameter lies in a flat vector."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The names and shapes of the measured parameters, in order."""
+
+    shapes: dict[str, tuple[int, ...]]
+
+    @classmethod
+    def of(cls, parameters: Mapping[str, Tensor]) -> "Layout":
+        return cls({name: tuple(parameter.shape) for name, parameter in parameters.items()})
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes.values()]
+
+    @property
+    def dimension(self) -> int:
+        return sum(self.sizes)
+
+    def split(self, flat: Tensor) -> dict[str, Tensor]:
+        """Views of (..., d) as (..., *shape), by name."""
+        parts = zip(self.shapes.items(), flat.split(self.sizes, -1), strict=True)
+        return {name: part.view((*flat.shape[:-1], *shape)) for (name, shape), part in parts}
+
+    def join(self, parts: Iterable[Tensor]) -> Tensor:
+        """The inverse of `split`."""
+        rows = zip(parts, self.shapes.values(), self.sizes, strict=True)
+        return torch.cat([p.reshape(*p.shape[: p.dim() - len(shape)], size) for p, shape, size in rows], -1)

@@ -1,0 +1,74 @@
+"""`measure`: every probe on anyone's model, in one call."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from bench.errors import InputError
+from bench.probes.curvature import BUDGET, GAP
+from bench.probes.examples import Batch, Examples
+from bench.probes.geometry import Geometry, blank, with_curvature, with_noise
+from bench.probes.noise import gradient_noise
+from bench.probes.objective import Objective
+from bench.probes.sampling import sample_of
+from bench.probes.survey import survey
+
+
+def measure(
+    model: nn.Module,
+    loss_fn: Callable[[Any, Any], Tensor],
+    data: Batch | Iterable[Batch],
+    batch_size: int | None = None,
+    *,
+    curvature: bool = True,
+    examples: int | None = None,
+    curvature_examples: int | None = None,
+    parameters: Callable[[str], bool] = lambda name: True,
+    gap: float = GAP,
+    budget: int = BUDGET,
+    seed: int = 0,
+) -> Geometry:
+    """Measure ∇F, σ and L at a model's present weights, and leave the model as it was.
+
+    >>> geometry = measure(model, F.cross_entropy, (inputs, targets), batch_size=128)  # doctest: +SKIP
+
+    Args:
+        loss_fn: takes `(model(inputs), targets)` and returns the mean loss. A dict of inputs is passed by keyword.
+        data: `(inputs, targets)`, or a DataLoader of such pairs.
+        batch_size: the training batch size, which scales σ. By default the DataLoader's.
+        curvature: False skips L, λ and the diagonal, which are most of the cost.
+        examples: measure on a random choice of this many examples. By default on all.
+        curvature_examples: the same for curvature alone.
+        parameters: measure only the parameters whose names pass this test.
+        gap: stop when ‖L‖₁ is within this fraction of its lower bound,
+        budget: or after about this many Hessian-vector products. L is valid either way.
+        seed: of the curvature probe's random vectors.
+    """
+    if batch_size is None:
+        batch_size = getattr(data, "batch_size", None)
+    if batch_size is None:
+        raise InputError("σ depends on the training batch size: pass batch_size=.")
+    require_positive(batch_size=batch_size, examples=examples, curvature_examples=curvature_examples, gap=gap)
+
+    def loss(module: nn.Module, batch: Batch) -> Tensor:
+        if not isinstance(batch, (tuple, list)) or len(batch) != 2:
+            raise InputError("measure takes (inputs, targets), or a DataLoader of such pairs.")
+        inputs, targets = batch
+        return loss_fn(module(**inputs) if isinstance(inputs, Mapping) else module(inputs), targets)
+
+    sample: Examples = sample_of(data, examples)
+    objective = Objective.of(model, loss, sample, batch_size, parameters)
+    found = survey(objective)
+    geometry = with_noise(blank(objective, found), gradient_noise(objective, found), objective.dtype)
+    if not curvature:
+        return geometry
+    objective = objective.on(sample.at_most(curvature_examples))
+    return replace(with_curvature(geometry, objective, found, seed=seed, gap=gap, budget=budget), dual=None)
+
+
+def require_positive(**values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not value > 0:
+            raise InputError(f"{name}={value}, but it must be positive.")

@@ -1,0 +1,132 @@
+"""Find out what kind of function F is, by running it on a few examples."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from bench.probes.examples import Batch, size_of, take
+from bench.probes.isolation import generator_states
+from bench.probes.objective import Objective
+
+SAMPLE = 7  # prime, so that no other axis is mistaken for a multiple of the batch
+KINKS = (
+    "relu",
+    "rrelu",
+    "prelu",
+    "leaky_relu",
+    "hardtanh",
+    "hardswish",
+    "hardsigmoid",
+    "max_pool",
+    "adaptive_max_pool",
+)
+
+BATCH_NORM = "BatchNorm in training mode: F is the mean minibatch loss, and σ is the spread of minibatch gradients"
+COUPLED = (
+    "The loss is not a mean over examples: F is the mean minibatch loss, and σ is the spread of minibatch gradients"
+)
+UNEVEN = "Examples count unequally: F is the mean over all counted labels, and σ is the spread of minibatch gradients"
+DROPOUT = "Dropout or other randomness: F is the loss in evaluation mode, and σ leaves that randomness out"
+AUGMENTED = "Augmentation: F is the loss on fixed examples, and σ leaves the augmentation out"
+RECTIFIER = "A rectifier or max-pooling: F is not smooth, and L describes only the present linear piece"
+
+
+def workspace(device: torch.device) -> int:
+    """Bytes of activations to work on at once: few enough for a CPU's cache, enough to fill a GPU."""
+    return torch.cuda.get_device_properties(device).total_memory // 64 if device.type == "cuda" else 2**24
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the probes need to know before they choose a route."""
+
+    example_bytes: int  # kept for the backward pass, for each example
+    coupled: bool  # whether an example's loss depends on the rest of its batch
+    random: bool  # whether training draws random numbers
+    caveats: tuple[str, ...]
+
+    def chunk_size(self, objective: Objective, copies: int = 1) -> int:
+        """Examples to run at once, where each needs `copies` times the memory of a gradient."""
+        if self.coupled:
+            return objective.micro_batch
+        # A chunk reads all weights, so it should bring at least as many bytes of its own.
+        room = max(workspace(objective.device), 4 * objective.layout.dimension * objective.dtype.itemsize)
+        return max(1, room // (self.example_bytes * copies))
+
+    def chunks(self, objective: Objective, copies: int = 1) -> Iterator[Batch]:
+        """The chunks whose mean loss is F."""
+        size = self.chunk_size(objective, copies)
+        if not self.coupled:
+            return objective.chunks(size)
+        mixed = objective.on(objective.examples.shuffled())  # data sorted by class would skew the statistics
+        return (chunk for chunk in mixed.chunks(size) if size_of(chunk) > 1 or min(size, len(mixed.examples)) == 1)
+
+
+class Calls(TorchFunctionMode):
+    """Note the name of each torch function that runs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        self.names.add(getattr(func, "__name__", ""))
+        return func(*args, **(kwargs or {}))
+
+
+def survey(objective: Objective) -> Survey:
+    """Call this outside `objective.isolated()`: it needs to see the model in the mode that it trains in."""
+    batch = next(objective.chunks(SAMPLE))
+    random = _draws_random_numbers(objective, batch)
+    calls = Calls()
+    with objective.isolated():
+        example_bytes = _example_bytes(objective, batch, calls)
+        coupled = objective.batch_statistics or not _is_mean_over_examples(objective, batch)
+    found = {
+        BATCH_NORM if objective.batch_statistics else COUPLED: coupled,
+        DROPOUT: random,
+        RECTIFIER: any(name.startswith(KINKS) for name in calls.names),
+    }
+    return Survey(example_bytes, coupled, random, tuple(caveat for caveat in found if found[caveat]))
+
+
+def _draws_random_numbers(objective: Objective, batch: Batch) -> bool:
+    modes = {layer: layer.training for layer in objective.function.module.modules()}
+    with objective.isolated(), torch.no_grad():
+        for layer, training in modes.items():
+            layer.training = training
+        before = generator_states(objective.device)
+        objective.evaluate(objective.weights, batch)
+        return before != generator_states(objective.device)
+
+
+def _example_bytes(objective: Objective, batch: Batch, calls: Calls) -> int:
+    fixed = {t.untyped_storage().data_ptr() for t in (*objective.weights.values(), *objective.constants.values())}
+    saved: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if tensor.untyped_storage().data_ptr() not in fixed:
+            saved[tensor.data_ptr()] = tensor.nbytes
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        objective.evaluate(objective.leaves(), batch, calls)
+    return max(64, sum(saved.values()) // size_of(batch))
+
+
+@torch.no_grad()
+def _is_mean_over_examples(objective: Objective, batch: Batch) -> bool:
+    """Whether the batch's loss is the weighted mean of the losses of two unequal parts of it."""
+    if size_of(batch) == 1:
+        return True
+    whole, *parts = (
+        objective.evaluate(objective.weights, take(batch, rows)) for rows in (slice(None), slice(1), slice(1, None))
+    )
+    losses = torch.stack([part.loss.double().nan_to_num() * part.masses.sum() / whole.masses.sum() for part in parts])
+    return not (losses.sum() - whole.loss).abs() > 1e-4 * losses.abs().sum() + 1e-12

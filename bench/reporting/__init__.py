@@ -1,0 +1,1 @@
+"""Figures, HTML and W&B. It reads stored results and never trains."""

@@ -1,0 +1,141 @@
+"""What defines a run, as typed values. Hydra's config stops at the command and becomes these."""
+
+import hashlib
+import json
+import math
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal
+
+PARTS = ("model", "data", "optim", "basis")
+LOCATIONS = ("path", "root")  # where data lies is no part of a run: its fingerprint is
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A model, dataset, optimizer or basis: what builds it, and with which arguments."""
+
+    name: str
+    target: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __hash__(self) -> int:
+        return hash(digest([self.target, self.options]))
+
+    @property
+    def builtin(self) -> bool:
+        return self.target.startswith("bench.")
+
+
+@dataclass(frozen=True)
+class Probing:
+    """What is measured, and when. bench/conf/probes/default.yaml explains each field."""
+
+    gradient: bool = True
+    noise: bool = True
+    curvature: bool = True
+    every: int | None = None
+    count: int = 10
+    spacing: Literal["even", "early"] = "even"
+    examples: int | None = None
+    curvature_count: int | None = None
+    curvature_examples: int | None = None
+    gap: float = 0.05
+    budget: int = 2000
+    warm: bool = False
+    test: Literal["all", "ends"] = "all"
+    save: Literal["ends", "all", "none"] = "ends"
+
+    def steps(self, total: int) -> list[int]:
+        """The measured steps, with 0 and the last."""
+        if self.every:
+            return sorted({*range(0, total, self.every), total})
+        power = 2 if self.spacing == "early" else 1
+        return sorted({round(total * (index / self.count) ** power) for index in range(self.count + 1)})
+
+    def curvature_steps(self, total: int) -> list[int]:
+        steps, count = self.steps(total), self.curvature_count
+        if count is None:
+            return steps
+        wanted = [total * index / max(1, count) for index in range(count + 1)]
+        return sorted({min(steps, key=lambda step: abs(step - near)) for near in wanted})
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The factor on the step size, and the limit on the gradient's norm."""
+
+    schedule: Literal["constant", "cosine", "inverse_sqrt"] = "constant"
+    warmup: int = 0
+    floor: float = 0.0
+    clip: float | None = None
+
+    @property
+    def constant(self) -> bool:
+        return self.schedule == "constant" and not self.warmup
+
+    def factor(self, step: int, total: int) -> float:
+        """For the update that follows `step` earlier ones."""
+        if step < self.warmup:
+            return (step + 1) / self.warmup
+        if self.schedule == "cosine":
+            done = (step - self.warmup) / max(1, total - self.warmup)
+            return self.floor + (1 - self.floor) * (1 + math.cos(math.pi * done)) / 2
+        if self.schedule == "inverse_sqrt":
+            return max(self.floor, math.sqrt(max(1, self.warmup) / (step + 1)))
+        return 1.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything that a run's numbers depend on, but for the contents of its data and code."""
+
+    model: Part
+    data: Part
+    optim: Part
+    basis: Part
+    lr: float | None
+    seed: int = 0
+    steps: int = 1000
+    batch_size: int = 32
+    sampling: Literal["replacement", "shuffle"] = "replacement"
+    precision: Literal["float32", "float64", "tf32"] = "float32"
+    schedule: Schedule = Schedule()
+    probes: Probing = Probing()
+
+    def config(self, locations: bool = True) -> dict[str, Any]:
+        """In the words of the command line: what config.yaml holds."""
+        config: dict[str, Any] = {"choices": {group: getattr(self, group).name for group in PARTS}}
+        for entry in fields(self):
+            value = getattr(self, entry.name)
+            if isinstance(value, Part):
+                hidden = LOCATIONS if entry.name == "data" and not locations else ()
+                config[entry.name] = {"_target_": value.target} | {
+                    k: v for k, v in value.options.items() if k not in hidden
+                }
+            elif isinstance(value, Schedule):
+                config |= asdict(value)
+            else:
+                config[entry.name] = asdict(value) if isinstance(value, Probing) else value
+        config["optim"]["lr"] = config.pop("lr")
+        return config
+
+
+@dataclass(frozen=True)
+class Machine:
+    """How runs are carried out. It changes their rounding at most, and is no part of their identity."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    compile: bool | Literal["auto"] = "auto"
+    save_seconds: float = 10.0
+
+
+@dataclass(frozen=True)
+class Logger:
+    """Where on W&B the results are shown."""
+
+    entity: str | None
+    project: str

@@ -1,0 +1,50 @@
+"""Stop at a safe point when asked to. Imports nothing heavy, so that a command can install it first."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+STOPPING = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name))
+
+_received: list[int] = []
+_impatient: list[bool] = []
+
+
+class Interrupted(BaseException):
+    """A signal asked us to stop. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.signal = signal.Signals(number)
+
+
+def install() -> None:
+    """From now on Ctrl-C, SIGTERM and SIGUSR1 only set a flag, which `check` turns into an exception."""
+    for number in STOPPING:
+        signal.signal(number, _note)
+
+
+def check() -> None:
+    """Raise if a signal has come. Call it only where the run's state can be saved."""
+    if _received:
+        raise Interrupted(_received[0])
+
+
+@contextmanager
+def at_once() -> Iterator[None]:
+    """For long work with nothing to save, such as a download: a signal raises wherever it arrives."""
+    _impatient.append(True)
+    try:
+        check()
+        yield
+    finally:
+        _impatient.pop()
+
+
+def _note(number: int, frame: FrameType | None) -> None:
+    _received.append(number)
+    if number == signal.SIGINT:
+        signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C does not wait
+    if _impatient:
+        check()
