@@ -1,0 +1,30 @@
+"""The files of one `bench.lower_bound` replay. docs/theory.md describes them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.results.files import write_csv
+from bench.results.run_folder import SUMMARY, RunFolder
+
+QUERIES, FUNCTION = "queries.csv", "function.png"
+
+
+@dataclass(frozen=True)
+class ReplayFolder(RunFolder):
+    """It has no metrics.csv, so nothing takes it for a training run."""
+
+    @property
+    def occupied(self) -> bool:
+        return super().occupied or any((self.path / name).exists() for name in (QUERIES, FUNCTION))
+
+    @property
+    def figure(self) -> Path:
+        return self.path / FUNCTION
+
+    def discard_summary(self) -> None:
+        """The other files are replaced one by one. Until the new summary comes, the replay is merely unfinished."""
+        (self.path / SUMMARY).unlink(missing_ok=True)
+
+    def write_queries(self, rows: Iterable[Mapping[str, float]]) -> None:
+        write_csv(self.path / QUERIES, rows)
