@@ -18,7 +18,7 @@ from bench.checks import suggestion
 from bench.errors import InputError
 
 CONF = Path(__file__).parents[1] / "conf"
-TEXT_KEYS = ("out", "study", "data.path", "data.root")  # paths, whose spaces, brackets and $ Hydra would parse
+TEXT_KEYS = ("out", "study", "data.path", "data.root", "paths")  # paths, whose spaces, brackets and $ Hydra would parse
 
 Config = dict[str, Any]
 
@@ -69,7 +69,7 @@ def configure(name: str, chosen: dict[str, Any]) -> Config:
 
 
 def _values(key: str, text: str, sweeps: bool) -> tuple[Any, ...]:
-    if key.lower() in TEXT_KEYS and not text.startswith(("'", '"')):
+    if {key.lower(), key.partition(".")[0]} & set(TEXT_KEYS) and not text.startswith(("'", '"')):
         several = sweeps and key.startswith("data.") and not Path(text).expanduser().exists()
         return tuple(None if part == "null" else part for part in (text.split(",") if several else [text]))
     try:

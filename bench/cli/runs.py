@@ -8,6 +8,7 @@ from bench.cli.summary import print_run, print_runs, terminal
 from bench.engine.assembly import check, identity
 from bench.engine.execution import execute
 from bench.engine.plan import Job
+from bench.engine.process import keep_freed_memory
 from bench.engine.training import Observer
 from bench.results.files import slug
 from bench.results.run_folder import FIGURE, RunFolder
@@ -15,6 +16,7 @@ from bench.settings import Settings
 
 
 def carry_out(request: TrainRequest) -> list[Path]:
+    keep_freed_memory()
     output = request.output
     for settings in request.runs.values():
         check(settings)

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from data.dataset import Dataset
 
 CPU = torch.device("cpu")
+PLAIN = Part("plain", "bench.engine.basis.plain")
 
 
 def choose_device(name: str) -> torch.device:
@@ -60,7 +61,7 @@ def build_task(settings: Settings, device: torch.device = CPU) -> Task:
     data = _data_on(settings.data, device, dtype)
     if settings.sampling == "shuffle" and settings.batch_size > len(data.train[0]):
         raise InputError(
-            f"batch_size={settings.batch_size} with sampling=shuffle, but there are {len(data.train[0]):,} training examples."
+            f"batch_size={settings.batch_size} with sampling=shuffle, but there are {len(data.train[0]):,} examples."
         )
     model = _build_model(settings.model, data, settings.seed, dtype)
     dimension = sum(p.numel() for p in model.parameters() if p.requires_grad)
@@ -101,7 +102,7 @@ def check(settings: Settings) -> None:
     """Refuse settings that cannot train, without training."""
     # The basis is tried on a stand-in, since the real one may need a curvature probe.
     plugins.build("basis", settings.basis, Start(1, lambda examples: torch.ones(1)))
-    _check_training(replace(settings, basis=Part("plain", "bench.engine.basis.plain"), seed=0))
+    _check_training(replace(settings, basis=PLAIN, seed=0))
 
 
 def broken_assumptions(settings: Settings, task: Task) -> list[str]:

@@ -68,7 +68,7 @@ def recorded_plan(job: Job, device: torch.device) -> Plan | None:
         return None
     if record["device"] != device.type:
         raise InputError(
-            f"{job.folder.path} was begun with device={record['device']}. Continue it there, or restart with overwrite=true."
+            f"{job.folder.path} was begun with device={record['device']}. Use that, or restart with overwrite=true."
         )
     jobs = [
         replace(

@@ -36,6 +36,22 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise InputError(f"Cannot write {path}: {error.strerror}. Earlier results are unharmed.") from error
 
 
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Create the folder, and keep other processes out. The lock dies with its process."""
+    from filelock import FileLock, Timeout  # it brings in asyncio, which a mistyped command should not wait for
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        held = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another process is writing {folder}. Wait for it, or choose another out.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another out.") from error
+    with held:
+        yield
+
+
 def require_writable(folder: Path) -> None:
     """Find out at once, and leave nothing behind."""
     try:

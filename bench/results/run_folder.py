@@ -2,8 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,8 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 import yaml
-from filelock import FileLock, Timeout
 
-from bench.errors import InputError
-from bench.results.files import read_json, read_numbers, write_bytes, write_csv, write_json
+from bench.results.files import locked, read_json, read_numbers, write_bytes, write_csv, write_json
 
 COLUMNS = [
     *("step", "loss", "test/loss", "test/accuracy"),
@@ -47,7 +45,7 @@ class RunFolder:
         return read_json(self.path / PLAN) if (self.path / PLAN).exists() else None
 
     def rows(self) -> list[dict[str, float]]:
-        return read_numbers(self.path / METRICS)
+        return [row | {"step": int(row["step"])} for row in read_numbers(self.path / METRICS)]
 
     def vectors_path(self, step: int) -> Path:
         return self.path / VECTORS / f"step-{step:08d}.safetensors"
@@ -55,18 +53,8 @@ class RunFolder:
     def vector_steps(self) -> list[int]:
         return sorted(int(path.stem.removeprefix("step-")) for path in self.path.glob(f"{VECTORS}/step-*.safetensors"))
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Create the folder, and keep other processes out. The lock dies with its process."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            held = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise InputError(f"Another process is writing {self.path}. Wait for it, or choose another out.") from None
-        except OSError as error:
-            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another out.") from error
-        with held:
-            yield
+    def locked(self) -> AbstractContextManager[None]:
+        return locked(self.path)
 
     def discard(self) -> None:
         """Delete this run's own files, and nothing else in the folder."""

@@ -1,0 +1,43 @@
+"""Carry out a `bench.study` command."""
+
+from bench.cli.progress import progress_bar
+from bench.cli.study_request import StudyRequest
+from bench.cli.study_summary import print_estimate, print_study
+from bench.engine.process import keep_freed_memory
+from bench.experiment import local
+from bench.experiment.arms import Bench
+from bench.experiment.estimate import estimate
+from bench.experiment.preparation import prepare, verify
+from bench.experiment.tables import tabulate
+from bench.results import load_study
+from bench.results.study_folder import StudyFolder
+
+
+def carry_out(request: StudyRequest) -> None:
+    keep_freed_memory()
+    design, folder = request.design, StudyFolder(request.folder)
+    bench = Bench(folder, design.protocol, request.output.machine)
+    folder.require_own(design.name)
+    verify(design)
+    if request.dry_run:
+        print_estimate(design, estimate(local.missing(design, bench), bench, request.launcher))
+        return
+    with folder.locked():
+        prepare(design, folder, request.output.overwrite)
+        assignments, total = local.missing(design, bench), sum(len(c.arms) for c in design.conditions)
+        with progress_bar() as progress:
+            line = progress.add_task(
+                design.name, total=total, completed=total - sum(len(a.arms) for a in assignments), note=""
+            )
+
+            def done(assignment: local.Assignment) -> None:
+                progress.update(line, advance=len(assignment.arms), note=assignment.condition)
+                if not progress.console.is_terminal:
+                    progress.console.print(
+                        f"Finished {assignment.condition}: {', '.join(a.optimizer for a in assignment.arms)}",
+                        markup=False,
+                    )
+
+            local.launch(assignments, bench, request.launcher, done)
+        tabulate(folder)
+    print_study(load_study(folder.path))

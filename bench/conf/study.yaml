@@ -1,0 +1,8 @@
+defaults:
+  - launcher: local
+  - logger: none
+  - _machine
+  - _self_
+
+study: quick  # quick, synthetic, paper, paper_cpu, or the path of your own file
+dry_run: false  # true prints the number of runs and an estimate of time and disk, and trains nothing

@@ -1,0 +1,1 @@
+"""Studies: conditions, tuning, comparison, the verdict, and launching."""

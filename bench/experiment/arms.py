@@ -1,0 +1,174 @@
+"""Take one arm through tuning, comparison and, for the baseline, the geometry of its path."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from bench.engine.assembly import family
+from bench.engine.execution import execute
+from bench.engine.optimizers import FALLBACK_LR, default_lr
+from bench.engine.plan import Job
+from bench.engine.training import Observer
+from bench.experiment import tuning
+from bench.experiment.design import Arm, Protocol
+from bench.experiment.outcomes import Curve
+from bench.experiment.tuning import Trial
+from bench.results.files import slug
+from bench.results.run import load_run
+from bench.results.run_folder import RunFolder
+from bench.results.study_folder import StudyFolder
+from bench.settings import Machine, Settings, digest
+
+PROFILE_POINTS = 48
+
+
+def lean(settings: Settings) -> Settings:
+    """Tuning and comparison need only the loss and the gradient."""
+    probes = settings.probes
+    kept = {name: getattr(probes, name) for name in ("every", "count", "spacing", "examples", "test")}
+    return replace(settings, probes=type(probes)(noise=False, curvature=False, save="none", **kept))
+
+
+def family_name(settings: Settings) -> str:
+    """Runs are filed by what they are and not by the study's names, so renaming or adding repeats nothing."""
+    names = (part.name for part in (settings.model, settings.data, settings.basis, settings.optim))
+    return slug("-".join([*names, family(settings)[:10]]))
+
+
+def record_name(arm: Arm, protocol: Protocol, path: bool) -> str:
+    """Changes with anything that could change the arm's record."""
+    variants = {
+        words: [family(settings if path else lean(settings)), settings.lr] for words, settings in arm.variants.items()
+    }
+    return f"{family_name(lean(arm.settings))}-{digest([variants, arm.rates, asdict(protocol), path])[:10]}"
+
+
+def starting_rates(arm: Arm) -> dict[str, float] | None:
+    """The centre of each variant's grid, or None if there is no grid to grow."""
+    centres = {words: settings.lr or default_lr(settings.optim) for words, settings in arm.variants.items()}
+    if arm.rates is not None or not any(centres.values()):
+        return None
+    return {words: centre or FALLBACK_LR for words, centre in centres.items()}
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Where and how a study's arms run."""
+
+    folder: StudyFolder
+    protocol: Protocol
+    machine: Machine
+    observers: Sequence[Observer] = ()
+
+    def complete(self, arm: Arm, path: bool) -> None:
+        """Do what is missing of an arm, and write its record. `path` asks for the geometry along its path."""
+        name = record_name(arm, self.protocol, path)
+        if self.folder.has_record(name):
+            return
+        trials = self._tune(arm)
+        untuned = Trial(next(iter(arm.variants)), (arm.rates or [arm.settings.lr])[0], 0)
+        choices = {
+            rule: tuning.choose(trials, rule, self.protocol.gate) if trials else untuned for rule in self.protocol.rules
+        }
+        runs = self._compare(arm, [choice for choice in choices.values() if choice])
+        summaries = [job.folder.summary() for jobs in runs.values() for job in jobs]
+        record = {
+            "trials": [
+                asdict(t) | {"gated": t not in tuning.eligible(trials, "gradient", self.protocol.gate)} for t in trials
+            ],
+            "tuning_runs": len(trials) * len(self.protocol.tuning_seeds),
+            "choices": {
+                rule: {
+                    "variant": choice and choice.variant,
+                    "lr": choice and choice.lr,
+                    "edge": tuning.edge(trials, choice),
+                    "runs": [self._describe(job) for job in (runs[choice] if choice else [])],
+                }
+                for rule, choice in choices.items()
+            },
+            "seconds_per_step": _median([summary["seconds_per_step"] for summary in summaries]),
+            "broken_assumptions": sorted({text for summary in summaries for text in summary["broken_assumptions"]}),
+        }
+        if path:  # with no stable step size there is still a start to predict from
+            record["path"] = self._path(arm, choices["loss"] or trials[0])
+        self.folder.write_record(name, record)
+
+    def _tune(self, arm: Arm) -> list[Trial]:
+        def attempt(variant: str, rates: Sequence[float | None]) -> list[Trial]:
+            jobs = self._run(lean(arm.variants[variant]), rates, self.protocol.tuning_seeds, keep_weights=False)
+            return [Trial.of(variant, lr, [_curve(job.folder) for job in jobs[lr]]) for lr in rates]
+
+        if centres := starting_rates(arm):
+            return tuning.search(centres, self.protocol, attempt)
+        rates = arm.rates or (None,)
+        return (
+            [t for variant in arm.variants for t in attempt(variant, rates)]
+            if len(arm.variants) * len(rates) > 1
+            else []
+        )
+
+    def _compare(self, arm: Arm, choices: Sequence[Trial]) -> dict[Trial, list[Job]]:
+        runs = {}
+        for variant, settings in arm.variants.items():
+            chosen = {choice.lr: choice for choice in choices if choice.variant == variant}
+            jobs = self._run(lean(settings), list(chosen), self.protocol.comparison_seeds, keep_weights=True)
+            runs |= {choice: jobs[lr] for lr, choice in chosen.items()}
+        return runs
+
+    def _path(self, arm: Arm, choice: Trial) -> dict[str, Any]:
+        """Every probe along the tuned run of each tuning seed. Step 0 gives the prediction."""
+        jobs = self._run(arm.variants[choice.variant], [choice.lr], self.protocol.tuning_seeds, keep_weights=False)[
+            choice.lr
+        ]
+        first = load_run(jobs[0].folder.path)
+        profiles = [
+            {"step": step, "vector": name} | point
+            for step in first.vector_steps
+            for name in ("grad", "sigma", "smoothness")
+            for point in _profile(getattr(first.vectors(step), name))
+        ]
+        layers = first.layers[first.layers["step"].isin([0, arm.settings.steps])].to_dict("records")
+        facts = {key: jobs[0].folder.summary()[key] for key in ("d", "device", "notes", "broken_assumptions")}
+        return facts | {"runs": [self._describe(job) for job in jobs], "profiles": profiles, "layers": layers}
+
+    def _run(
+        self, settings: Settings, rates: Sequence[float | None], seeds: Sequence[int], keep_weights: bool
+    ) -> dict[float | None, list[Job]]:
+        name = family_name(settings)
+        jobs = {
+            lr: [
+                Job(replace(settings, lr=lr, seed=seed), self.folder.run(name, lr, seed), keep_weights)
+                for seed in seeds
+            ]
+            for lr in rates
+        }
+        by_seed = sorted((job for each in jobs.values() for job in each), key=lambda job: job.settings.seed)
+        execute(by_seed, self.machine, observers=self.observers)
+        return jobs
+
+    def _describe(self, job: Job) -> dict[str, Any]:
+        curve = _curve(job.folder)
+        place = job.folder.path.relative_to(self.folder.path).as_posix()
+        return {"seed": job.settings.seed, "folder": place, "diverged": curve.diverged, "rows": curve.rows}
+
+
+def _curve(folder: RunFolder) -> Curve:
+    return Curve(folder.rows(), folder.summary()["status"] == "diverged")
+
+
+def _median(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return median(known) if known else None
+
+
+def _profile(vector: np.ndarray | None) -> list[dict[str, float]]:
+    """The sizes in falling order, at log-spaced ranks, with the share of the sum up to each."""
+    if vector is None or not (np.isfinite(vector).all() and vector.any()):
+        return []
+    sizes = np.sort(np.abs(vector.astype(float)))[::-1]
+    shares = sizes.cumsum() / sizes.sum()
+    ranks = np.unique(np.geomspace(1, len(sizes), PROFILE_POINTS).round().astype(int))
+    return [{"rank": int(r), "value": float(sizes[r - 1]), "share": float(shares[r - 1])} for r in ranks]

@@ -1,0 +1,96 @@
+"""Compare two finished arms of a condition, beside what the paper predicts for it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from bench.experiment.outcomes import Curve, defeat, outcomes_of, paired_interval, quotient, speedup
+from bench.theory import predictors
+
+Record = Mapping[str, Any]
+PREDICTORS = {
+    "predicted": "predict/ratio",
+    **{name: f"predict/{name}" for name in ("r1", "r2", "r1_fair", "r2_fair", "c1", "c2", "kappa")},
+    "grad_phi": "grad/phi",
+    "noise_phi": "noise/phi",
+    "curvature_phi": "curvature/phi_tilde",
+}
+RATIOS = {"ratio": "grad_l1", "ratio_l2": "grad_l2", "ratio_late": "grad_l1_late", "ratio_min": "grad_l1_min"}
+COLUMNS = (
+    *("workload", "basis", "d", "rule", "baseline", "challenger", "predicted", "noise_phi"),
+    *("ratio", "ratio_low", "ratio_high", "speedup", "speedup_low", "speedup_high"),
+    *("lr_baseline", "lr_challenger", "loss_baseline", "loss_challenger", "condition", "unit", "judged"),
+)
+
+
+def curves_of(choice: Record, seeds: Sequence[int]) -> list[Curve]:
+    """An optimizer with no stable step size is defeated on every seed."""
+    return [Curve(run["rows"], run["diverged"]) for run in choice["runs"]] or [Curve([], True)] * len(seeds)
+
+
+def seed_ratios(baseline: Sequence[Curve], challenger: Sequence[Curve]) -> dict[str, list[float]]:
+    """Each outcome on each seed. Above 1, the challenger is ahead."""
+    found: dict[str, list[float]] = {name: [] for name in (*RATIOS, "speedup")}
+    for first, second in zip(baseline, challenger, strict=True):
+        if (lost := defeat(first, second)) is not None:
+            pair = dict.fromkeys(found, lost)
+        else:
+            top, bottom = outcomes_of(first), outcomes_of(second)
+            pair = {name: quotient(top[key], bottom[key]) for name, key in RATIOS.items()}
+            pair["speedup"] = speedup(first, second)
+        for name, value in pair.items():
+            found[name].append(value)
+    return found
+
+
+def compare(baseline: Record, challenger: Record, seeds: Sequence[int]) -> dict[str, Any]:
+    """The measured columns of conditions.csv, for two arms' choices under one rule."""
+    sides = {"baseline": baseline, "challenger": challenger}
+    curves = {side: curves_of(choice, seeds) for side, choice in sides.items()}
+    row: dict[str, Any] = {}
+    for name, values in seed_ratios(curves["baseline"], curves["challenger"]).items():
+        interval = paired_interval(values)
+        row[name] = interval.value
+        if name in ("ratio", "speedup"):
+            row |= {f"{name}_low": interval.low, f"{name}_high": interval.high}
+    row["ratio_density"] = row["ratio"] / row["ratio_l2"] if 0 < row["ratio_l2"] < math.inf else math.nan
+    for side, choice in sides.items():
+        finished = [outcomes_of(curve) for curve in curves[side] if not curve.diverged]
+        row |= {f"{key}_{side}": choice[key] for key in ("lr", "variant", "edge")}
+        row[f"diverged_{side}"] = len(curves[side]) - len(finished)
+        for key in ("loss", "test_loss", "test_accuracy"):
+            row[f"{key}_{side}"] = fmean(outcome[key] for outcome in finished) if finished else math.nan
+    return row
+
+
+def predictions(path: Record, steps: int) -> dict[str, float]:
+    """Geometric means over the tuning seeds: at their start, and with the maxima along their paths."""
+    curves = [Curve(run["rows"]) for run in path["runs"]]
+    row = {name: _geometric_mean([curve[metric][0] for curve in curves]) for name, metric in PREDICTORS.items()}
+    return row | {"predicted_path": _geometric_mean([_along_path(curve, path["d"], steps) for curve in curves])}
+
+
+def for_pair(row: Mapping[str, float], baseline: str | None, challenger: str | None) -> dict[str, float]:
+    """The paper compares AdaGrad with SGD, and with AdaGrad-Norm, whose bound is SGD's. It covers no other pair."""
+    power = {"adagrad": 1}.get(challenger or "", 0) if baseline in ("sgd", "adagrad_norm") else 0
+    power = -1 if baseline == "adagrad" and challenger in ("sgd", "adagrad_norm") else power
+    return {**row, **{name: row[name] ** power if power else math.nan for name in ("predicted", "predicted_path")}}
+
+
+def _along_path(curve: Curve, dimension: int, steps: int) -> float:
+    """The paper's constants hold along a whole run: so take the largest φ(∇F), and the largest norms of σ and L."""
+    names = ("grad/phi", "noise/l1", "noise/l2", "curvature/l1", "curvature/linf")
+    grad_phi, noise_l1, noise_l2, total, peak = (float(np.fmax.reduce(curve[name])) for name in names)
+    if not peak > 0:
+        return math.nan
+    noise_phi = noise_l1**2 / (dimension * noise_l2**2) if noise_l2 else math.nan
+    curvature_phi = total / (dimension * peak)
+    first, second = predictors.r1(grad_phi, curvature_phi), predictors.r2(grad_phi, noise_phi, curvature_phi)
+    return predictors.predicted_ratio(first, second, noise_l1, total, float(curve["loss"][0]), steps)
+
+
+def _geometric_mean(values: Sequence[float]) -> float:
+    return math.exp(fmean(map(math.log, values))) if all(value > 0 for value in values) else math.nan

@@ -1,0 +1,78 @@
+"""A study as typed values: what its file says, with every list expanded."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from bench.settings import Settings
+
+Rule = Literal["loss", "gradient", "validation"]
+FIRST_TUNING_SEED = 1000  # comparison seeds count from 0, so adding seeds of either kind never makes them meet
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One optimizer under one condition."""
+
+    optimizer: str
+    variants: dict[str, Settings]  # its other tuned axes, by their words; each has the grid's centre as its lr
+    rates: tuple[float | None, ...] | None = None  # step sizes that the file fixed; None: a growing grid
+
+    @property
+    def settings(self) -> Settings:
+        return next(iter(self.variants.values()))
+
+    @property
+    def tuned(self) -> bool:
+        return self.rates is None or len(self.rates) * len(self.variants) > 1
+
+    @property
+    def method(self) -> str | None:
+        """Which of the paper's methods this is, if it is one as the paper states it."""
+        name = self.settings.optim.name
+        for settings in self.variants.values():
+            extras = any(value for key, value in settings.optim.options.items() if key not in ("eps", "decay_on"))
+            changed = settings.optim.options.get("eps", 0) > 1e-8 or settings.schedule.clip
+            if extras or changed or not settings.schedule.constant or settings.optim.name != name:
+                return None
+        return name if name in ("sgd", "adagrad", "adagrad_norm") else None
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A workload in a basis."""
+
+    workload: str  # with the values of its swept keys, but for the dimension, which has a column of its own
+    unit: str  # with all of them: what the verdict counts as one workload
+    basis: str
+    judged: bool
+    arms: tuple[Arm, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.unit} / {self.basis}"
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """How every arm is tuned and scored."""
+
+    tuning_seeds: tuple[int, ...]
+    comparison_seeds: tuple[int, ...]
+    rules: tuple[Rule, ...] = ("loss", "gradient")
+    grid: int = 7  # step sizes at the start
+    grid_limit: int = 31
+    gate: float = 0.9
+
+
+@dataclass(frozen=True)
+class Design:
+    name: str
+    conditions: tuple[Condition, ...]
+    baseline: str
+    protocol: Protocol
+
+
+@dataclass(frozen=True)
+class LocalLauncher:
+    workers: int | None = None
+    threads: int = 1

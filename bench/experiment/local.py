@@ -1,0 +1,125 @@
+"""Spread a study's conditions over this machine's GPUs or cores."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from multiprocessing.queues import SimpleQueue
+
+import psutil
+import torch
+
+from bench import signals
+from bench.engine.assembly import choose_device
+from bench.engine.process import keep_freed_memory
+from bench.errors import InputError
+from bench.experiment.arms import Bench, record_name
+from bench.experiment.design import Arm, Design, LocalLauncher
+
+WORKERS_PER_GPU = 6  # one cohort leaves a GPU idle while its process traces, probes and writes
+WORKER_BYTES = 2 * 2**30
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Arms that one process takes from start to end."""
+
+    condition: str
+    arms: tuple[Arm, ...]
+    baseline: str
+
+    def carry_out(self, bench: Bench, threads: int) -> None:
+        before = torch.get_num_threads()
+        torch.set_num_threads(threads)  # the same everywhere, since it affects the rounding
+        try:
+            for arm in self.arms:
+                bench.complete(arm, path=arm.optimizer == self.baseline)
+        finally:
+            torch.set_num_threads(before)
+
+    def split(self) -> list["Assignment"]:
+        """Arms of one optimizer stay together, since they may share runs."""
+        groups = defaultdict(list)
+        for arm in self.arms:
+            groups[arm.settings.optim.target].append(arm)
+        return [Assignment(self.condition, tuple(arms), self.baseline) for arms in groups.values()]
+
+
+def missing(design: Design, bench: Bench) -> list[Assignment]:
+    """For each unfinished condition, its unfinished arms."""
+
+    def undone(arm: Arm) -> bool:
+        return not bench.folder.has_record(record_name(arm, design.protocol, arm.optimizer == design.baseline))
+
+    every = [Assignment(c.name, tuple(filter(undone, c.arms)), design.baseline) for c in design.conditions]
+    return [assignment for assignment in every if assignment.arms]
+
+
+def launch(
+    assignments: Sequence[Assignment], bench: Bench, launcher: LocalLauncher, done: Callable[[Assignment], None]
+) -> None:
+    gpus = torch.cuda.device_count() if choose_device(bench.machine.device).type == "cuda" else 0
+    workers = launcher.workers or capacity(gpus, launcher.threads)
+    if workers > 1 and (not gpus or len(assignments) < workers):  # on a GPU, a condition's arms share a compilation
+        assignments = [part for assignment in assignments for part in assignment.split()]
+    if min(workers, len(assignments)) <= 1:
+        for assignment in assignments:
+            assignment.carry_out(bench, launcher.threads)
+            done(assignment)
+        return
+    context = multiprocessing.get_context("forkserver")  # torch is imported once, and in a process without CUDA
+    context.set_forkserver_preload([__name__])
+    places: SimpleQueue[int | None] = context.SimpleQueue()
+    for worker in range(workers := min(workers, len(assignments))):
+        places.put(worker % gpus if gpus else None)
+    with ProcessPoolExecutor(workers, context, _start_worker, (places,)) as pool:
+        futures = {pool.submit(assignment.carry_out, bench, launcher.threads): assignment for assignment in assignments}
+        try:
+            for future in _as_completed(set(futures)):
+                future.result()
+                done(futures[future])
+        except BaseException as error:
+            for future in futures:
+                future.cancel()
+            for child in multiprocessing.active_children():
+                child.terminate()  # it saves, and stops at its next step
+            signals.check()
+            if isinstance(error, BrokenProcessPool):
+                raise InputError(
+                    "A worker was killed, perhaps for memory. Run again, with fewer launcher.workers."
+                ) from error
+            raise
+
+
+def capacity(gpus: int, threads: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limits = [cores // threads, psutil.virtual_memory().available // WORKER_BYTES]
+    return max(1, min(*limits, WORKERS_PER_GPU * gpus or cores))
+
+
+def _as_completed(pending: set[Future[None]]) -> Iterator[Future[None]]:
+    while pending:
+        finished, pending = wait(pending, timeout=0.2, return_when=FIRST_COMPLETED)
+        signals.check()
+        yield from finished
+
+
+def _start_worker(places: "SimpleQueue[int | None]") -> None:
+    signals.install()
+    keep_freed_memory()
+    if (gpu := places.get()) is not None:
+        torch.cuda.set_device(gpu)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+
+
+def _die_with_parent() -> None:
+    """An orphan would hold its runs' locks against the command that comes to continue them."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os.kill(os.getpid(), signal.SIGKILL)

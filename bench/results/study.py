@@ -1,0 +1,58 @@
+"""Read a study back as DataFrames. docs/format.md describes each table."""
+
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from bench.errors import InputError
+from bench.results.files import read_json
+from bench.results.run import Run, load_run, read_table
+from bench.results.study_folder import MANIFEST, TABLES, VERDICT, StudyFolder
+
+TEXT = (
+    *("condition", "workload", "unit", "basis", "baseline", "challenger", "optimizer", "parameter", "text", "folder"),
+    *(f"{key}{side}" for key in ("variant", "edge") for side in ("", "_baseline", "_challenger")),
+    "chosen_by",
+)
+
+
+@dataclass(frozen=True)
+class Study:
+    folder: Path
+    manifest: dict[str, Any]
+    verdict: dict[str, Any]
+    conditions: pd.DataFrame
+    outcomes: pd.DataFrame
+    ranking: pd.DataFrame
+    control: pd.DataFrame
+    predictors: pd.DataFrame
+    tuning: pd.DataFrame
+    curves: pd.DataFrame
+    geometry: pd.DataFrame
+    profiles: pd.DataFrame
+    layers: pd.DataFrame
+    remarks: pd.DataFrame
+
+    def run(self, folder: str) -> Run:
+        """The run that a row of `outcomes` names in its `folder` column."""
+        return load_run(self.folder / folder)
+
+    def path_runs(self, condition: str) -> list[Run]:
+        """The baseline's runs with every probe, one for each tuning seed. They hold the vectors."""
+        arms = {each["name"]: each["arms"] for each in self.manifest["conditions"]}[condition]
+        record = StudyFolder(self.folder).record(arms[self.manifest["baseline"]]["record"])
+        return [self.run(run["folder"]) for run in record["path"]["runs"]]
+
+
+def load_study(folder: str | PathLike[str]) -> Study:
+    stored = StudyFolder(Path(folder).expanduser())
+    if not stored.exists:
+        raise InputError(f"{folder} holds no study: it has no {MANIFEST}.")
+    manifest = stored.manifest()
+    if not (stored.path / VERDICT).exists():
+        raise InputError(f"{folder} has no tables yet. Make them with: python -m bench.report out={folder}")
+    tables = {name: read_table(stored.path / file, TEXT) for name, (file, _) in TABLES.items()}
+    return Study(stored.path, manifest, read_json(stored.path / VERDICT), **tables)
