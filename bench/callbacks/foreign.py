@@ -10,12 +10,13 @@ from pytorch_lightning import LightningModule, Trainer
 
 from bench.callbacks.subject import evaluation_weights
 from bench.errors import InputError
-from bench.probes.examples import Examples
+from bench.probes.examples import Batch, Examples, map_tensors
 from bench.probes.gradient import Gradient, full_gradient
 from bench.probes.isolation import own_randomness
+from bench.probes.layout import COMPILED
 from bench.probes.objective import Loss, Objective
-from bench.probes.sampling import is_augmented, refuse_streams, sample_of
-from bench.probes.survey import AUGMENTED, SAMPLE, survey
+from bench.probes.sampling import batch_size_of, is_augmented, is_random, refuse_streams, sample_of
+from bench.probes.survey import SAMPLE, survey
 
 NameFilter = str | Sequence[str] | Callable[[str], bool]
 SHARDED = ("FSDP", "DeepSpeed", "ModelParallel")
@@ -45,8 +46,7 @@ class Snapshot:
 
     def __init__(self, objective: Objective, augmented: bool) -> None:
         self._objective, self.examples = objective, objective.examples
-        found = survey(objective)
-        self.survey = replace(found, caveats=found.caveats + (AUGMENTED,) * augmented)
+        self.survey = survey(objective, augmented)
 
     def objective(self, member: int) -> Objective:
         return self._objective
@@ -68,13 +68,17 @@ class Foreign:
         data = _only("data", [s.data for s in sources if s.data is not None], _identity_of)
         if data is None:
             refuse_streams(data := trainer.train_dataloader)
-        self.examples, self.augmented = self._as_trained_on(sample_of(data, count)), is_augmented(data)
-        loader = trainer.train_dataloader
-        given = _only("batch_size", [s.batch_size for s in sources if s.batch_size])
-        self.micro_batch = getattr(getattr(loader, "batch_sampler", None), "batch_size", given)
+        self.given_batch_size = _only("batch_size", [s.batch_size for s in sources if s.batch_size])
+        self.micro_batch = batch_size_of(trainer.train_dataloader) or self.given_batch_size
         if not self.micro_batch:
             raise InputError("The training loader does not tell its batch size, which σ depends on: pass batch_size=.")
-        self.given_batch_size = given
+        sample = sample_of(data, count)
+        with own_randomness(module.device):
+            self.examples = Examples.collect(
+                map(self._as_trained_on, sample.chunks(self.micro_batch)), sample.population
+            )
+        first = next(sample.chunks(self.micro_batch))
+        self.augmented = is_augmented(data) or is_random(lambda: self._as_trained_on(first), module.device)
         self._require_one_loss()
 
     def snapshot(self) -> Snapshot:
@@ -82,29 +86,26 @@ class Foreign:
 
     def _objective(self, loss: Loss) -> Objective:
         pooled = self.micro_batch * self.trainer.accumulate_grad_batches * self.trainer.world_size
-        with evaluation_weights(self.trainer.optimizers):
+        # A schedule-free optimizer that its owner has put in evaluation mode must stay in it.
+        training = [o for o in self.trainer.optimizers if o.param_groups[0].get("train_mode", True)]
+        with evaluation_weights(training):
             objective = Objective.of(self.module, loss, self.examples, self.given_batch_size or pooled, self._includes)
         return replace(objective, micro_batch=self.micro_batch)
 
     def _includes(self, name: str) -> bool:
         return self.names is None or name in self.names
 
-    def _as_trained_on(self, examples: Examples) -> Examples:
-        """Pass the sample through the hooks that may transform a batch on its way to `training_step`."""
-        device = self.module.device
-        with own_randomness(device):
-            blocks = [
-                self.module._apply_batch_transfer_handler(self.module._on_before_batch_transfer(block), device)
-                for block in examples.blocks
-            ]
-        return Examples(tuple(blocks), examples.population)
+    def _as_trained_on(self, batch: Batch) -> Batch:
+        """A copy, passed through the hooks that may transform it on its way to `training_step`, and off the GPU."""
+        batch = self.module._on_before_batch_transfer(map_tensors(torch.clone, batch))
+        return map_tensors(torch.Tensor.cpu, self.module._apply_batch_transfer_handler(batch, self.module.device))
 
     def _require_one_loss(self) -> None:
         values = []
         for loss in dict.fromkeys(self.losses):
             objective = self._objective(loss)
             with objective.isolated(), torch.no_grad():
-                values.append(objective.evaluate(objective.weights, next(objective.chunks(SAMPLE))).loss)
+                values.append(objective.evaluate(objective.weights, objective.sample(SAMPLE)).loss)
         if not all(torch.allclose(value, values[0], equal_nan=True) for value in values):
             raise InputError("The probes share one loss, but were given different ones: pass loss= to one of them.")
 
@@ -114,7 +115,7 @@ def _selected(module: LightningModule, wanted: NameFilter) -> list[str]:
     patterns = [wanted] if isinstance(wanted, str) else wanted
     passes = patterns if callable(patterns) else lambda name: any(re.search(p, name) for p in patterns)
     names = [name for name, _ in module.named_parameters()]
-    if not (chosen := [name for name in names if passes(name.replace("_orig_mod.", ""))]):
+    if not (chosen := [name for name in names if passes(name.replace(COMPILED, ""))]):
         raise InputError(f"parameters= matches no parameter. Their names begin {', '.join(names[:4])}.")
     return chosen
 

@@ -1,6 +1,7 @@
 """What the probes of one Trainer share: their subject, their records and the places that they log to."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +11,11 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 
 from bench.callbacks.foreign import Foreign, refuse_sharding
-from bench.callbacks.recorder import Reading, Record, Request, keep, read
+from bench.callbacks.recorder import Reading, Record, Request, Row, keep, read
 from bench.callbacks.subject import Subject
 from bench.errors import InputError
 from bench.results.provenance import versions
-from bench.results.run_folder import RunFolder
+from bench.results.run_folder import METRICS, SUMMARY, RunFolder
 
 if TYPE_CHECKING:
     from bench.callbacks.probes import Probe
@@ -42,6 +43,7 @@ class Journal:
         self.native: Native | None = None
         self.foreign: Foreign | None = None
         self.out: RunFolder | None = None
+        self.warned: set[str] = set()
 
     def open(self, trainer: Trainer, module: LightningModule, probes: Sequence["Probe"]) -> None:
         refuse_sharding(trainer)
@@ -50,6 +52,8 @@ class Journal:
         self.native = module if isinstance(module, Native) and not told else None
         if not (self.native or told):
             raise InputError("The probes need your loss: pass loss=lambda module, batch: ... to one of them.")
+        if told and trainer.global_step == 0:  # callbacks may serve one Trainer after another; a resume comes later
+            self.records, self.seen, self.final = [], None, None
         if len(outs := {Path(probe.out).expanduser() for probe in probes if probe.out}) > 1:
             raise InputError("The probes share one out=, but were given different ones: pass it to one of them.")
         self.out = RunFolder(outs.pop()) if outs else None
@@ -67,12 +71,14 @@ class Journal:
 
     def close(self, trainer: Trainer, module: LightningModule) -> None:
         self.observe(trainer, module, ended=True)
-        if self.out and trainer.is_global_zero:
+        if self.out and trainer.is_global_zero and self.records:
+            self._claim_out()  # a run that resumed at its last step has measured nothing
             for record in self.records:
                 if record.folder:
-                    record.folder.write_summary(
-                        record.summary() | {"versions": versions(), "device": str(module.device)}
-                    )
+                    record.write_tables()
+                    machine = {"versions": versions(), "device": str(module.device)}
+                    record.folder.write_summary(record.summary() | machine)
+                record.folder = None
 
     def state(self) -> dict[str, Any]:
         return {"seen": self.seen, "final": self.final, "records": [record.state() for record in self.records]}
@@ -103,11 +109,13 @@ class Journal:
         self.records = self.records or [Record() for _ in range(subject.size)]
         self._claim_out()
         readings = read(subject, self.records, request, step, total)
-        if step == self.seen:  # training stopped early, at a step that was measured as an ordinary one
-            readings = [replace(reading, row=self._withdraw(reading, step) | reading.row) for reading in readings]
+        # Training may stop early, at a step that was measured and logged as an ordinary one.
+        logged = [self._withdraw(reading, step) if step == self.seen else {} for reading in readings]
+        readings = [replace(reading, row=old | reading.row) for reading, old in zip(readings, logged, strict=True)]
         keep(self.records, readings, request, last)
-        for reading in readings:
-            self._log(trainer, reading, subject.size)
+        for reading, old in zip(readings, logged, strict=True):
+            self._log(trainer, reading, old, subject.size)
+            self._warn(reading.geometry.caveats)
 
     def _withdraw(self, reading: Reading, step: int) -> dict[str, float]:
         record = self.records[reading.member]
@@ -128,25 +136,42 @@ class Journal:
         for member, record in enumerate(self.records):
             folder = self.out if len(self.records) == 1 else RunFolder(self.out.path / f"member-{member}")
             with folder.locked():
-                if folder.occupied and not record.rows:
+                if folder.occupied and not _begins_with(folder, record.rows):
                     raise InputError(f"{folder.path} holds another run's results. Choose another out=.")
                 folder.write_config({"probes": [type(probe).__name__ for probe in self.probes]})
+                (folder.path / SUMMARY).unlink(missing_ok=True)  # a run that goes on is not done
             record.folder = folder
 
-    def _log(self, trainer: Trainer, reading: Reading, members: int) -> None:
+    def _warn(self, caveats: Sequence[str]) -> None:
+        """Our own runs list theirs in their summary, but a stranger may write none."""
+        if not self.native and (new := [caveat for caveat in caveats if caveat not in self.warned]):
+            self.warned.update(new)
+            warnings.warn(
+                f"The probes found that an assumption of the paper is broken. {'. '.join(new)}.", stacklevel=1
+            )
+
+    def _log(self, trainer: Trainer, reading: Reading, logged: Row, members: int) -> None:
         prefix = f"member-{reading.member}/" if members > 1 else ""
         # A stranger's module may well log a "loss" of its own.
         named = {
             prefix + (k if self.native or k != "loss" else "probe/loss"): v
             for k, v in reading.row.items()
-            if k != "step"
+            if k != "step" and k not in logged
         }
         step = int(reading.row["step"])
-        for logger in trainer.loggers:
+        for logger in trainer.loggers if named else ():
             logger.log_metrics(named, step=step)
-        if members == 1:
+        if members == 1 and trainer.world_size == 1:  # a callback that saw them on one rank alone could hang DDP
             trainer.callback_metrics.update({name: torch.tensor(value) for name, value in named.items()})
         if self.out:
             self.records[reading.member].write_tables()
         for listener in self.listeners:
             listener(reading)
+
+
+def _begins_with(folder: RunFolder, rows: Sequence[Row]) -> bool:
+    """Whether a folder holds the run that these rows, from a checkpoint, came from."""
+    stored = folder.rows() if (folder.path / METRICS).exists() else []
+    if not (rows and stored):
+        return False
+    return all(stored[0].get(name) == value for name, value in rows[0].items() if math.isfinite(value))

@@ -51,7 +51,9 @@ class Probe(EitherCallback):
         out: str | PathLike[str] | None = None,
         save: Literal["ends", "all", "none"] = "ends",
     ) -> None:
-        require_positive(every=every if isinstance(every, int) else None, examples=examples, batch_size=batch_size)
+        require_positive(
+            every=None if isinstance(every, Collection) else every, examples=examples, batch_size=batch_size
+        )
         if save not in ("ends", "all", "none"):
             raise InputError(f"save={save!r}, but it must be 'ends', 'all' or 'none'.")
         self.source = Source(loss, data, parameters, batch_size)
@@ -65,7 +67,7 @@ class Probe(EitherCallback):
 
     def is_due(self, step: int, previous: int | None, last: bool) -> bool:
         """`previous` is the step seen before this one: a module with two optimizers skips every other."""
-        if not isinstance(self.every, int):
+        if isinstance(self.every, Collection):
             return step in self.every
         return last or previous is None or step // self.every > previous // self.every
 

@@ -11,6 +11,7 @@ from bench.callbacks.subject import Subject
 from bench.probes.curvature import BUDGET, GAP, Dual
 from bench.probes.examples import Examples, tensors_of
 from bench.probes.geometry import Geometry, blank, with_curvature, with_gradient, with_noise
+from bench.probes.layout import COMPILED
 from bench.probes.noise import gradient_noise
 from bench.results.run_folder import RunFolder
 
@@ -118,7 +119,7 @@ def keep(records: Sequence[Record], readings: Sequence[Reading], request: Reques
         if geometry.sigma is not None or geometry.smoothness is not None or (request.save and geometry.vectors()):
             record.layers += [{"step": row["step"]} | layer for layer in geometry.by_layer()]
         if request.save and record.folder and (vectors := geometry.vectors()):
-            shapes = {name.replace("_orig_mod.", ""): shape for name, shape in geometry.layout.shapes.items()}
+            shapes = {name.replace(COMPILED, ""): shape for name, shape in geometry.layout.shapes.items()}
             record.folder.write_vectors(int(row["step"]), {k: v.cpu().numpy() for k, v in vectors.items()}, shapes)
 
 

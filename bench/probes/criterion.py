@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 COUNTING = {F.cross_entropy, F.nll_loss}
 LOSSES = {*COUNTING, F.binary_cross_entropy_with_logits}
 LOG_PROBABILITIES = {F.log_softmax, torch.log_softmax, Tensor.log_softmax, F.logsigmoid}
+EMBEDDINGS = {F.embedding, F.embedding_bag}
 
 
 class PreciseLoss(TorchFunctionMode):
@@ -29,7 +30,9 @@ class PreciseLoss(TorchFunctionMode):
                 self.counted.append(_label_weights(args[1], kwargs["ignore_index"], kwargs["weight"]))
             return func(*map(_double, args), **{key: _double(value) for key, value in kwargs.items()})
         if func in LOG_PROBABILITIES and args:
-            return func(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
+            return func(args[0].double(), *args[1:], **kwargs).to(kwargs.get("dtype") or args[0].dtype)
+        if func in EMBEDDINGS:  # a sparse gradient has the same values, and no second derivative
+            return func(*args, **kwargs | {"sparse": False})
         return func(*args, **kwargs)
 
 

@@ -60,6 +60,7 @@ class Diagonal:
 
     per_coordinate: Tensor  # (d,) float64
     trace_error: float  # standard error of its sum
+    asymmetry: float  # ‖H − Hᵀ‖ / ‖H‖ on the same probes: only rounding, unless autograd's H is not a Hessian
 
 
 def smoothness(
@@ -67,7 +68,7 @@ def smoothness(
 ) -> Smoothness:
     """Stop when ‖L‖₁ is within `gap` of the lower bound, or after about `budget` products. L is valid either way."""
     spent, margin, lower = hessian.products, gap / 10, 0.0
-    dual = _narrowed(start) if start else _widened(None, SIGNS, hessian, generator)
+    dual = _narrowed(start, hessian) if start else _widened(None, SIGNS, hessian, generator)
     first_check = CHECK_EVERY if start else 2 * CHECK_EVERY
     rounds = 0
     while True:
@@ -96,13 +97,15 @@ def largest_eigenvalue(hessian: Operator, generator: torch.Generator) -> float:
 
 def diagonal(hessian: Operator, generator: torch.Generator) -> Diagonal:
     """The mean of z ⊙ Hz over random signs z."""
-    total, traces = torch.zeros(hessian.dimension, dtype=torch.float64, device=hessian.device), []
+    total, forms = torch.zeros(hessian.dimension, dtype=torch.float64, device=hessian.device), []
     for _ in range(DIAGONAL_PROBES // 8):
         probes = _normal(8, hessian, generator).sign_()
-        samples = hessian(probes) * probes
-        total += samples.sum(0)
-        traces.append(samples.sum(1))
-    return Diagonal(total / DIAGONAL_PROBES, float(torch.cat(traces).std()) / math.sqrt(DIAGONAL_PROBES))
+        images = hessian(probes)
+        forms.append(probes @ images.T)
+        total += images.mul_(probes).sum(0)
+    form = torch.stack(forms).double()
+    trace_error = float(form.diagonal(dim1=1, dim2=2).std()) / math.sqrt(DIAGONAL_PROBES)
+    return Diagonal(total / DIAGONAL_PROBES, trace_error, float((form - form.mT).norm() / form.norm()))
 
 
 def _climb(hessian: Operator, dual: Dual) -> tuple[Dual, Tensor, float]:
@@ -139,8 +142,9 @@ def _widened(dual: Dual | None, signs: tuple[float, ...], hessian: Operator, gen
     return Dual(vectors.div_(_lengths(vectors)), every)
 
 
-def _narrowed(dual: Dual) -> Dual:
+def _narrowed(dual: Dual, hessian: Operator) -> Dual:
     """The best approximation of the usual rank, so that the rank does not creep up along a run."""
+    dual = Dual(dual.vectors.to(hessian.device, hessian.dtype), dual.signs.to(hessian.device, hessian.dtype))
     if len(dual.signs) == len(SIGNS):
         return dual
     same = dual.signs[:, None] == dual.signs

@@ -61,6 +61,10 @@ class Examples:
     blocks: tuple[Batch, ...]
     population: float  # size of the training set that they stand for
 
+    def __post_init__(self) -> None:
+        if not len(self):
+            raise InputError("There are no examples to measure on.")
+
     @classmethod
     def of(cls, batch: Batch) -> "Examples":
         return cls((batch,), size_of(batch))
@@ -74,8 +78,6 @@ class Examples:
             held += sum(tensor.nbytes for tensor in tensors_of(batch))
             if held > MAX_BYTES:
                 raise InputError(f"The probes hold at most {MAX_BYTES >> 30} GB of examples: pass a smaller examples=.")
-        if not blocks:
-            raise InputError("There are no examples to measure on.")
         parts = [tensors_of(block) for block in blocks]
         if len({tuple(tensor.shape[1:] for tensor in part) for part in parts}) == 1:
             blocks = [with_tensors(blocks[0], map(torch.cat, zip(*parts, strict=True)))]
@@ -91,24 +93,32 @@ class Examples:
                 yield take(block, slice(start, start + size))
 
     def shuffled(self, count: int | None = None, seed: int = 0) -> "Examples":
-        """A random choice without replacement. With one seed, a smaller choice is part of a larger one."""
-        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))[:count]
-        blocks, start = [], 0
-        for block in self.blocks:
-            rows = order[(order >= start) & (order < start + size_of(block))] - start
-            start += size_of(block)
-            if len(rows):
-                blocks.append(take(block, rows))
+        """A random choice without replacement. With one seed, a smaller choice is part of a larger one.
+
+        Blocks are chosen whole, as far as the count allows: crumbs of many blocks would be no minibatches.
+        """
+        generator = torch.Generator().manual_seed(seed)
+        blocks, wanted = [], count or len(self)
+        for index in torch.randperm(len(self.blocks), generator=generator).tolist():
+            if wanted:
+                rows = torch.randperm(size_of(self.blocks[index]), generator=generator)[:wanted]
+                blocks.append(take(self.blocks[index], rows))
+                wanted -= len(rows)
         return Examples(tuple(blocks), self.population)
 
     def at_most(self, count: int | None) -> "Examples":
         return self if count is None or count >= len(self) else self.shuffled(count)
 
+    def epoch(self, size: int) -> Iterator[Batch]:
+        """Minibatches in a random order, since data sorted by class would skew their statistics.
+
+        A leftover of half the size or less is left out: BatchNorm over two examples would swamp the curvature.
+        """
+        usual = min(size, max(map(size_of, self.blocks)))
+        return (chunk for chunk in self.shuffled().chunks(size) if 2 * size_of(chunk) > usual)
+
     def minibatches(self, size: int, count: int) -> Iterator[Batch]:
-        """`count` batches drawn with replacement; or, from blocks that cannot be mixed, the blocks' own."""
-        if len(self.blocks) > 1:
-            yield from (chunk for chunk in self.chunks(size) if size_of(chunk) > 1 or size == 1)
-            return
-        for rows in torch.randint(len(self), (count, size), generator=torch.Generator().manual_seed(0)):
+        """`count` batches of the first block, drawn with replacement."""
+        for rows in torch.randint(size_of(self.blocks[0]), (count, size), generator=torch.Generator().manual_seed(0)):
             signals.check()
             yield take(self.blocks[0], rows)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from bench.probes import curvature
 from bench.probes.gradient import Gradient
 from bench.probes.hessian import Hessian
-from bench.probes.layout import Layout
+from bench.probes.layout import COMPILED, Layout
 from bench.probes.noise import Noise
 from bench.probes.objective import Objective
 from bench.probes.survey import RECTIFIER, Survey
@@ -17,6 +18,7 @@ from bench.theory import predictors
 from bench.theory.predictors import density, peak_density
 
 VECTORS = ("grad", "sigma", "smoothness", "diagonal")
+ASYMMETRIC = "Autograd's second derivative is not symmetric, as with some custom backward passes: L and λ are void"
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,9 @@ class Geometry:
             name: torch.stack([part.sum() for part in (v.abs() if name == "grad" else v).split(self.layout.sizes)])
             for name, v in self.vectors().items()
         }
-        columns = {"parameter": self.layout.shapes, "size": self.layout.sizes} | {
-            n: s.tolist() for n, s in sums.items()
-        }
+        names = [name.replace(COMPILED, "") for name in self.layout.shapes]
+        columns: dict[str, list[Any]] = {"parameter": names, "size": self.layout.sizes}
+        columns |= {name: column.tolist() for name, column in sums.items()}
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def metrics(self, steps: float = math.nan, gap: float | None = None) -> dict[str, float]:
@@ -161,5 +163,6 @@ def with_curvature(
         trace_error=diagonal.trace_error,
         curvature_examples=len(objective.examples),
         products=found.products,
+        caveats=geometry.caveats + (ASYMMETRIC,) * (diagonal.asymmetry > 0.01),
         dual=found.dual,
     )

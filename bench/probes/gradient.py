@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bench.errors import InputError
 from bench.probes.examples import Batch
 from bench.probes.objective import Objective
 from bench.probes.survey import Survey
@@ -28,7 +29,7 @@ def full_gradient(objective: Objective, survey: Survey) -> Gradient:
 
 
 def chunk_gradients(objective: Objective, chunks: Iterable[Batch]) -> Iterator[tuple[float, Tensor, Tensor]]:
-    """Each chunk's mass, loss and flat gradient in the model's own weights. Chunks that count for nothing are left out."""
+    """Each chunk's mass, loss and flat gradient in the model's own weights, unless its mass is 0."""
     leaves = objective.leaves()
     for chunk in chunks:
         result = objective.evaluate(leaves, chunk)
@@ -45,5 +46,5 @@ def weighted_mean(terms: Iterable[tuple[float, Tensor, Tensor]]) -> tuple[Tensor
             running.add_(part, alpha=mass)
         total += mass
     if not total:
-        raise ValueError("Every label is ignored, so there is no loss to measure.")
+        raise InputError("Every label is ignored, so there is no loss to measure.")
     return sums[0] / total, sums[1] / total

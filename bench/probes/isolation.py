@@ -2,6 +2,7 @@
 
 import random
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 
 def generator_states(device: torch.device) -> dict[str, Any]:
@@ -57,7 +58,9 @@ def seed_generators(device: torch.device, seed: int) -> None:
 def tensor_float(allowed: bool) -> Iterator[None]:
     """Allow or forbid float32 products of reduced precision, such as TF32."""
     backends: Any = torch.backends
-    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul]
+    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    if not allowed:  # a CPU's reduced precision is never ours to turn on
+        switches += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
     # Only the switches that differ are set: torch objects when its two ways to set them are mixed.
     changed = [(s, s.fp32_precision) for s in switches if (s.fp32_precision in ("tf32", "bf16")) != allowed]
     try:
@@ -75,13 +78,15 @@ def uses_batch_statistics(layer: nn.Module) -> bool:
 
 @contextmanager
 def isolated(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """Full precision, no dropout, no compilation and our own random stream. BatchNorm keeps its mode."""
+    """Full precision, no dropout or compilation, our own random stream. Batch and instance norms keep their mode."""
     with ExitStack() as stack:
         stack.enter_context(own_randomness(device))
         stack.enter_context(tensor_float(False))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "There is a performance drop")  # vmap's, which the user cannot mend
         if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and importing it takes seconds
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for layer in module.modules():
@@ -91,7 +96,7 @@ def isolated(module: nn.Module, device: torch.device) -> Iterator[None]:
             if isinstance(layer, nn.RNNBase):  # cuDNN's has no backward in eval mode, and no double backward
                 stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
                 torch.backends.cudnn.enabled = False
-            if layer.training and not isinstance(layer, _BatchNorm):
+            if layer.training and not isinstance(layer, _NormBase):
                 stack.callback(setattr, layer, "training", True)
                 layer.training = False
         yield

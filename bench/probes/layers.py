@@ -144,6 +144,8 @@ class Taps(TorchFunctionMode):
         used = [self.names[id(value)] for value in _flat((*args, *kwargs.values())) if id(value) in self.names]
         if used and any(isinstance(part, Tensor) and part.requires_grad for part in _flat([output])):
             order, formulas = SIGNATURES.get(func, ("", {}))
+            if formulas and output._is_view():  # an in-place operation on a view would cut its edge out of the graph
+                output = output.clone()
             call = dict(zip(order.split(), args, strict=False)) | kwargs
             for key, formula in formulas.items():
                 name = self.names.get(id(call.get(key)))

@@ -8,6 +8,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+COMPILED = "_orig_mod."  # what torch.compile adds to the names of parameters
+
 
 @dataclass(frozen=True)
 class Layout:

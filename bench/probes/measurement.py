@@ -4,18 +4,20 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from bench.errors import InputError
 from bench.probes.curvature import BUDGET, GAP
-from bench.probes.examples import Batch, Examples
+from bench.probes.examples import Batch
 from bench.probes.geometry import Geometry, blank, with_curvature, with_noise
 from bench.probes.noise import gradient_noise
 from bench.probes.objective import Objective
-from bench.probes.sampling import sample_of
+from bench.probes.sampling import batch_size_of, is_augmented, sample_of
 from bench.probes.survey import survey
 
 
+@torch.inference_mode(False)  # the copies of the weights must be fit for autograd
 def measure(
     model: nn.Module,
     loss_fn: Callable[[Any, Any], Tensor],
@@ -32,7 +34,7 @@ def measure(
 ) -> Geometry:
     """Measure ∇F, σ and L at a model's present weights, and leave the model as it was.
 
-    >>> geometry = measure(model, F.cross_entropy, (inputs, targets), batch_size=128)  # doctest: +SKIP
+    `caveats` in the result says which F was probed, where the model breaks an assumption of the paper.
 
     Args:
         loss_fn: takes `(model(inputs), targets)` and returns the mean loss. A dict of inputs is passed by keyword.
@@ -47,10 +49,11 @@ def measure(
         seed: of the curvature probe's random vectors.
     """
     if batch_size is None:
-        batch_size = getattr(data, "batch_size", None)
+        batch_size = batch_size_of(data)
     if batch_size is None:
         raise InputError("σ depends on the training batch size: pass batch_size=.")
-    require_positive(batch_size=batch_size, examples=examples, curvature_examples=curvature_examples, gap=gap)
+    require_positive(batch_size=batch_size, examples=examples, curvature_examples=curvature_examples)
+    require_positive(gap=gap, budget=budget)
 
     def loss(module: nn.Module, batch: Batch) -> Tensor:
         if not isinstance(batch, (tuple, list)) or len(batch) != 2:
@@ -58,9 +61,9 @@ def measure(
         inputs, targets = batch
         return loss_fn(module(**inputs) if isinstance(inputs, Mapping) else module(inputs), targets)
 
-    sample: Examples = sample_of(data, examples)
+    sample = sample_of(data, examples)
     objective = Objective.of(model, loss, sample, batch_size, parameters)
-    found = survey(objective)
+    found = survey(objective, is_augmented(data))
     geometry = with_noise(blank(objective, found), gradient_noise(objective, found), objective.dtype)
     if not curvature:
         return geometry

@@ -59,7 +59,7 @@ def gradient_noise(objective: Objective, survey: Survey) -> Noise:
     if survey.coupled:
         return _from_minibatches(objective, survey, ())
     with objective.isolated():
-        general = failing_formulas(objective, next(objective.chunks(SAMPLE)))
+        general = failing_formulas(objective, objective.sample(SAMPLE))
         noise = _from_examples(objective, survey, general, objective.dtype)
     return noise or _from_minibatches(objective, survey, (UNEVEN,))
 
@@ -73,7 +73,7 @@ def _from_examples(objective: Objective, survey: Survey, general: Collection[str
     for batch in survey.chunks(objective):
         chunk = ChunkGradients(objective, batch, general)
         masses.update(chunk.evaluation.masses.unique().tolist())
-        if len(masses) > 1:
+        if len(masses) > 1 or 0 in masses:
             return None
         loss += chunk.evaluation.loss.detach() * chunk.size
         with torch.no_grad():
@@ -126,10 +126,14 @@ def _slices(chunk: ChunkGradients, width: int) -> Iterator[slice]:
 
 def _from_minibatches(objective: Objective, survey: Survey, caveats: tuple[str, ...]) -> Noise:
     gradient = full_gradient(objective, survey)
-    squares, count = torch.zeros_like(gradient.vector), 0
+    examples, size = objective.examples, objective.micro_batch
+    # Blocks of different shapes cannot be mixed, so their own batches serve. Their mean costs a degree of freedom.
+    ragged = len(examples.blocks) > 1
+    squares, count = torch.zeros_like(gradient.vector), -int(ragged)
     with objective.isolated():
-        for batch in objective.examples.minibatches(objective.micro_batch, MINIBATCHES):
+        for batch in examples.epoch(size) if ragged else examples.minibatches(size, MINIBATCHES):
             for _, _, vector in chunk_gradients(objective, [objective.place(batch)]):
                 squares.add_((objective.pull(vector) - gradient.vector).square(), alpha=size_of(batch))
                 count += 1
-    return Noise((squares / (count * objective.batch_size)).sqrt(), gradient, caveats)
+    variance = squares / (count * objective.batch_size) if count > 0 else squares.fill_(math.nan)
+    return Noise(variance.sqrt(), gradient, caveats)

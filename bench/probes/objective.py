@@ -128,11 +128,16 @@ class Objective:
     def chunks(self, size: int) -> Iterator[Batch]:
         return map(self.place, self.examples.chunks(size))
 
+    def sample(self, count: int) -> Batch:
+        """One batch of up to `count` examples, at random since data is often sorted."""
+        return self.place(Examples.of(max(self.examples.blocks, key=size_of)).shuffled(count).blocks[0])
+
     def evaluate(
         self, weights: Tensors, batch: Batch, watcher: AbstractContextManager[Any] | None = None
     ) -> Evaluation:
+        own = map_tensors(torch.clone, batch)  # a model may write to its input, and a loss may pop its labels
         with watcher or nullcontext(), PreciseLoss() as precise:
-            loss = self.function.at({**self.constants, **weights}, batch)
+            loss = self.function.at({**self.constants, **weights}, own)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise InputError("The loss function must return one number, as a tensor: the mean over the batch.")
         size = size_of(batch)

@@ -1,6 +1,5 @@
 """Per-example gradients of one chunk: by layer formulas where they hold, else by vmap, else one by one."""
 
-import warnings
 from collections.abc import Collection
 
 import torch
@@ -51,13 +50,14 @@ class ChunkGradients:
 
 
 def failing_formulas(objective: Objective, batch: Batch) -> list[str]:
-    """Parameters whose formula disagrees with autograd, as when time and not the batch is the first axis.
+    """Parameters with no formula, or one that disagrees with autograd, as when time is the first axis.
 
     The test compares each parameter's gradient for the batch's first example, and their mean over the batch.
+    A formula that does not fit here is never used: in a chunk of another size it might fit by chance.
     """
     chunk = ChunkGradients(objective, batch)
     leaves = objective.leaves()
-    failing = set()
+    failing = set(chunk.general)
     for rows in (slice(1), slice(None)):
         truth = objective.differentiate(objective.evaluate(leaves, take(batch, rows)).loss, leaves)
         rounding = 1e-6 * objective.layout.join(truth).norm()
@@ -73,8 +73,7 @@ def _vectorised(objective: Objective, batch: Batch, names: Collection[str]) -> T
     def loss(chosen: Tensors, example: list[Tensor]) -> Tensor:
         return objective.evaluate(objective.weights | chosen, with_tensors(batch, (t[None] for t in example))).loss
 
-    with unfused_attention(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")
+    with unfused_attention():
         chosen = {name: objective.weights[name] for name in names}
         return vmap(grad(loss), in_dims=(None, 0), randomness="same")(chosen, tensors_of(batch))
 

@@ -2,11 +2,11 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -14,6 +14,7 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    WeightedRandomSampler,
 )
 
 from bench.errors import InputError
@@ -37,40 +38,62 @@ def sample_of(data: Any, count: int | None) -> Examples:
 
 def is_augmented(data: Any) -> bool:
     """Whether reading the same examples twice gives different tensors."""
-    dataset = data.dataset if isinstance(data, DataLoader) else data
-    if not isinstance(data, (DataLoader, Dataset)) or isinstance(dataset, IterableDataset):
+    loader = DataLoader(data) if isinstance(data, Dataset) else data
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return False
-    loader = data if isinstance(data, DataLoader) else DataLoader(data)
+    with own_randomness(CPU):
+        keys = _epoch(loader)[0][:16]
+    return is_random(lambda: list(_read(loader, keys)), CPU)
+
+
+def is_random(read: Callable[[], Batch], device: torch.device) -> bool:
     reads = []
     for seed in (0, 1):
-        with own_randomness(CPU, seed):
-            reads.append(tensors_of(list(_read(loader, range(min(16, len(dataset)))))))  # type: ignore[arg-type]
+        with own_randomness(device, seed):
+            reads.append(tensors_of(read()))
     return not all(a.shape == b.shape and torch.allclose(a, b, 0, 0, True) for a, b in zip(*reads, strict=False))
 
 
+def batch_size_of(loader: Any) -> int | None:
+    return getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+
+
 def _from_loader(loader: DataLoader[Any], count: int | None) -> Examples:
+    keys, population = _epoch(loader)
     if loader.batch_sampler is None:  # each item is a batch already
-        return _from_stream((loader.collate_fn(loader.dataset[i]) for i in _epoch(loader).tolist()), count)
-    indices = _epoch(loader)
-    chosen = indices[torch.randperm(len(indices))[:count]] if count and count < len(indices) else indices
-    return Examples.collect(_read(loader, chosen.tolist()), len(indices))
+        return _from_stream(_read(loader, keys), count)
+    examples = Examples.collect(_read(loader, keys[:count]), population)
+    if len(examples) != len(keys[:count]):
+        raise InputError(
+            f"The loader turns {len(keys[:count])} examples into {len(examples)} rows, and the probes need one example "
+            "to a row: give them batch-first tensors as data, and transpose in the loss."
+        )
+    return examples
 
 
-def _epoch(loader: DataLoader[Any]) -> Tensor:
-    """The indices of the training set: a sampler may hold only part of the dataset, or weight it."""
+def _epoch(loader: DataLoader[Any]) -> tuple[list[Any], float]:
+    """The keys of the training set, and its size. A sampler may hold only part of the dataset, or weight it.
+
+    They are shuffled, so that any first few and any batch are a fair sample of a sorted dataset.
+    """
     sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler or loader.sampler)
     sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)  # Lightning's wrapper for DDP
-    if isinstance(sampler, (SequentialSampler, RandomSampler, DistributedSampler)):
-        return torch.arange(len(loader.dataset))  # type: ignore[arg-type]
-    dataset = loader.dataset
-    drawn = copy.deepcopy(sampler, {id(dataset): dataset})
-    return torch.cat([torch.as_tensor(item).flatten() for item in drawn or ()]).sort().values
+    keys: list[Any]
+    if isinstance(sampler, DistributedSampler):
+        keys = list(range(len(sampler.dataset)))  # type: ignore[arg-type]
+    elif isinstance(sampler, (SequentialSampler, RandomSampler)):
+        keys = list(range(len(sampler.data_source)))
+    else:
+        keys = list(copy.deepcopy(sampler, {id(loader.dataset): loader.dataset}) or ())
+        if sampler is loader.batch_sampler:
+            keys = [key for batch in keys for key in batch]
+    random.Random(0).shuffle(keys)
+    return keys, math.inf if isinstance(sampler, WeightedRandomSampler) else len(keys)  # one draw of many
 
 
-def _read(loader: DataLoader[Any], indices: Sequence[int]) -> Iterable[Batch]:
-    if loader.batch_sampler is None:
-        return [loader.dataset[index] for index in indices[:1]]
-    return DataLoader(loader.dataset, batch_size=loader.batch_size or 64, sampler=indices, collate_fn=loader.collate_fn)
+def _read(loader: DataLoader[Any], keys: Sequence[Any]) -> Iterable[Batch]:
+    size = None if loader.batch_sampler is None else batch_size_of(loader) or 64
+    return DataLoader(loader.dataset, batch_size=size, sampler=keys, collate_fn=loader.collate_fn)
 
 
 def _from_stream(batches: Iterable[Batch], count: int | None) -> Examples:

@@ -1,7 +1,7 @@
 """Find out what kind of function F is, by running it on a few examples."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from bench.probes.isolation import generator_states
 from bench.probes.objective import Objective
 
 SAMPLE = 7  # prime, so that no other axis is mistaken for a multiple of the batch
+COUPLING_SAMPLE = 32
 KINKS = (
     "relu",
     "rrelu",
@@ -31,6 +32,7 @@ COUPLED = (
 )
 UNEVEN = "Examples count unequally: F is the mean over all counted labels, and σ is the spread of minibatch gradients"
 DROPOUT = "Dropout or other randomness: F is the loss in evaluation mode, and σ leaves that randomness out"
+MODES = "The model computes another loss in training mode: F is the loss in evaluation mode"
 AUGMENTED = "Augmentation: F is the loss on fixed examples, and σ leaves the augmentation out"
 RECTIFIER = "A rectifier or max-pooling: F is not smooth, and L describes only the present linear piece"
 
@@ -60,10 +62,7 @@ class Survey:
     def chunks(self, objective: Objective, copies: int = 1) -> Iterator[Batch]:
         """The chunks whose mean loss is F."""
         size = self.chunk_size(objective, copies)
-        if not self.coupled:
-            return objective.chunks(size)
-        mixed = objective.on(objective.examples.shuffled())  # data sorted by class would skew the statistics
-        return (chunk for chunk in mixed.chunks(size) if size_of(chunk) > 1 or min(size, len(mixed.examples)) == 1)
+        return map(objective.place, objective.examples.epoch(size)) if self.coupled else objective.chunks(size)
 
 
 class Calls(TorchFunctionMode):
@@ -80,30 +79,34 @@ class Calls(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def survey(objective: Objective) -> Survey:
+def survey(objective: Objective, augmented: bool = False) -> Survey:
     """Call this outside `objective.isolated()`: it needs to see the model in the mode that it trains in."""
-    batch = next(objective.chunks(SAMPLE))
-    random = _draws_random_numbers(objective, batch)
+    batch = objective.sample(SAMPLE)
+    random, differs = _in_training_mode(objective, batch)
     calls = Calls()
     with objective.isolated():
         example_bytes = _example_bytes(objective, batch, calls)
-        coupled = objective.batch_statistics or not _is_mean_over_examples(objective, batch)
+        coupled = objective.batch_statistics or not _is_mean_over_examples(objective)
     found = {
         BATCH_NORM if objective.batch_statistics else COUPLED: coupled,
-        DROPOUT: random,
+        DROPOUT if random else MODES: random or differs,
         RECTIFIER: any(name.startswith(KINKS) for name in calls.names),
+        AUGMENTED: augmented,
     }
     return Survey(example_bytes, coupled, random, tuple(caveat for caveat in found if found[caveat]))
 
 
-def _draws_random_numbers(objective: Objective, batch: Batch) -> bool:
+def _in_training_mode(objective: Objective, batch: Batch) -> tuple[bool, bool]:
+    """Whether the model then draws random numbers, and whether its loss is then another."""
     modes = {layer: layer.training for layer in objective.function.module.modules()}
     with objective.isolated(), torch.no_grad():
+        probed = objective.evaluate(objective.weights, batch).loss
         for layer, training in modes.items():
             layer.training = training
         before = generator_states(objective.device)
-        objective.evaluate(objective.weights, batch)
-        return before != generator_states(objective.device)
+        spare = {name: tensor.clone() for name, tensor in objective.constants.items()}  # training may write to them
+        trained = replace(objective, constants=spare).evaluate(objective.weights, batch).loss
+        return before != generator_states(objective.device), not torch.allclose(probed, trained, 1e-3, equal_nan=True)
 
 
 def _example_bytes(objective: Objective, batch: Batch, calls: Calls) -> int:
@@ -111,7 +114,7 @@ def _example_bytes(objective: Objective, batch: Batch, calls: Calls) -> int:
     saved: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:
-        if tensor.untyped_storage().data_ptr() not in fixed:
+        if not tensor.is_sparse and tensor.untyped_storage().data_ptr() not in fixed:
             saved[tensor.data_ptr()] = tensor.nbytes
         return tensor.detach()
 
@@ -120,13 +123,24 @@ def _example_bytes(objective: Objective, batch: Batch, calls: Calls) -> int:
     return max(64, sum(saved.values()) // size_of(batch))
 
 
-@torch.no_grad()
-def _is_mean_over_examples(objective: Objective, batch: Batch) -> bool:
-    """Whether the batch's loss is the weighted mean of the losses of two unequal parts of it."""
+def _is_mean_over_examples(objective: Objective) -> bool:
+    """Whether a batch's loss and gradient are the weighted means of those of two unequal parts of it.
+
+    The loss alone would not tell: at the start, every example may have the same.
+    """
+    batch, leaves = objective.sample(min(max(SAMPLE, objective.micro_batch), COUPLING_SAMPLE)), objective.leaves()
     if size_of(batch) == 1:
         return True
-    whole, *parts = (
-        objective.evaluate(objective.weights, take(batch, rows)) for rows in (slice(None), slice(1), slice(1, None))
-    )
-    losses = torch.stack([part.loss.double().nan_to_num() * part.masses.sum() / whole.masses.sum() for part in parts])
-    return not (losses.sum() - whole.loss).abs() > 1e-4 * losses.abs().sum() + 1e-12
+    losses, gradients = [], []
+    for rows in (slice(None), slice(1), slice(1, None)):
+        result = objective.evaluate(leaves, take(batch, rows))
+        gradient = objective.layout.join(objective.differentiate(result.loss, leaves))
+        losses.append(result.loss.detach().double().nan_to_num() * result.masses.sum())
+        gradients.append(gradient.nan_to_num() * float(result.masses.sum()))
+    # Rounding can move an example across a rectifier's kink, which the gradient feels and the loss does not.
+    return _adds_up(losses, 1e-4) and _adds_up(gradients, 3e-3)
+
+
+def _adds_up(terms: Sequence[Tensor], tolerance: float) -> bool:
+    whole, first, rest = terms
+    return not (first + rest - whole).norm() > tolerance * (first.norm() + rest.norm()) + 1e-10
