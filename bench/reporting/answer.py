@@ -1,0 +1,146 @@
+"""A study's answer in plain words, from its verdict and its tables."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pandas as pd
+
+from bench.reporting.wording import HYPOTHESES, OUTCOMES, STATISTICS, counted, interval, listed
+from bench.results.study import Study
+
+LEAST_WORKLOADS = 6  # below this the judge gives no verdict
+
+
+def answer(study: Study) -> list[str]:
+    """Short paragraphs of plain text. The first is the headline. Names in them are the user's, and not escaped."""
+    total = len(study.manifest["conditions"])
+    if not (finished := study.outcomes["condition"].nunique()):
+        return [f"There is no answer yet: 0 of {counted(total, 'condition')} finished."]
+    verdicts, ranking = list(_verdicts(study)), list(_ranking(study))
+    headline, *rest = [*verdicts, *ranking] if asks_about_the_paper(study) else [*ranking, *verdicts]
+    if finished < total:
+        headline = f"So far, with {finished} of {total} conditions finished: {headline}"
+    return [headline, *rest, *_cautions(study)]
+
+
+def asks_about_the_paper(study: Study) -> bool:
+    """With any other optimizer in it, a study's first question is which one is best."""
+    return {"sgd", "adagrad"} <= methods(study) <= {"sgd", "adagrad", "adagrad_norm"}
+
+
+def methods(study: Study) -> set[str | None]:
+    return {arm["method"] for condition in study.manifest["conditions"] for arm in condition["arms"].values()}
+
+
+def _verdicts(study: Study) -> Iterator[str]:
+    verdict = study.verdict
+    if not {"sgd", "adagrad"} <= methods(study):
+        return
+    workloads = max(verdict["h1"][outcome]["workloads"] for outcome in OUTCOMES)
+    if workloads < LEAST_WORKLOADS:
+        yield (
+            f"There is no verdict on the paper's prediction: that takes {LEAST_WORKLOADS} judged workloads, finished "
+            f"in every basis, and this study has {workloads}."
+        )
+        return
+    yield _headline(verdict)
+    yield from (_hypothesis(name, verdict[name]) for name in HYPOTHESES)
+    yield _rules(verdict)
+
+
+def _headline(verdict: Mapping[str, Any]) -> str:
+    """H1 and H2 test the paper. H3 is not its claim."""
+    places = {"h1": "across workloads", "h2": "under a change of basis"}
+    words = {verdict[name][outcome]["verdict"] for name in places for outcome in OUTCOMES}
+    if words == {"inconclusive"}:
+        return "This study cannot tell whether AdaGrad's advantage appears where the paper predicts it."
+    if words == {"supported"}:
+        return f"AdaGrad's advantage appears where the paper predicts it, both {listed(places.values())}."
+    if "contradicted" not in words:
+        opening = "The paper's prediction holds in part"
+    else:
+        opening = "The evidence is mixed" if "supported" in words else "The evidence is against the paper's prediction"
+    return f"{opening}: " + "; ".join(f"{place} it is {_words(verdict[name])}" for name, place in places.items()) + "."
+
+
+def _words(found: Mapping[str, Any]) -> str:
+    if len(words := {found[outcome]["verdict"] for outcome in OUTCOMES}) == 1:
+        return words.pop()
+    return " but ".join(f"{found[outcome]['verdict']} for the {label}" for outcome, label in OUTCOMES.items())
+
+
+def _hypothesis(name: str, found: Mapping[str, Any]) -> str:
+    claim = f"{name.upper()} says that {HYPOTHESES[name]}."
+    if any(found[outcome]["p"] is None for outcome in OUTCOMES):
+        needs = {"h2": "two bases", "h3": "AdaGrad-Norm and the plain basis"}.get(name, "predictions")
+        return f"{claim} It is untested here: it needs workloads with {needs}."
+    agree = len({found[outcome]["verdict"] for outcome in OUTCOMES}) == 1
+    evidence = "; ".join(
+        f"{label}: {STATISTICS[name]} {found[outcome]['statistic']:+.2f}, p = {found[outcome]['p']:.2g}"
+        for outcome, label in OUTCOMES.items()
+    )
+    result = f"It is {_words(found)} for both outcomes" if agree else f"The outcomes disagree: it is {_words(found)}"
+    return f"{claim} {result} ({evidence}; {counted(found['ratio']['workloads'], 'workload')})."
+
+
+def _rules(verdict: Mapping[str, Any]) -> str:
+    changes = [
+        f"under the {rule} rule, {name.upper()} is {found[name][outcome]['verdict']} for the {label}"
+        for rule, found in verdict["rules"].items()
+        for name in HYPOTHESES
+        for outcome, label in OUTCOMES.items()
+        if found[name][outcome]["verdict"] != verdict[name][outcome]["verdict"]
+    ]
+    if changes:
+        return f"These verdicts tune for the final loss, and the tuning rules disagree: {'; '.join(changes)}."
+    return f"The tuning rules ({', '.join(verdict['rules'])}) agree on every verdict."
+
+
+def _ranking(study: Study) -> Iterator[str]:
+    ranking, baseline = study.ranking, study.manifest["baseline"]
+    rows = ranking[ranking["rule"] == "loss"].to_dict("records")
+    if len(rows) < 2:
+        yield f"{baseline} is the only optimizer, so there is nothing to compare."
+        return
+    firsts = ranking[(ranking["rank"] == 1) & (ranking["optimizer"] != rows[0]["optimizer"])].to_dict("records")
+    yield " ".join(
+        [
+            f"{rows[0]['optimizer']} ranks first of {len(rows)} optimizers{_margin(*rows[:2])}.",
+            *(f"Under the {row['rule']} tuning rule, {row['optimizer']} does." for row in firsts),
+        ]
+    )
+    compared = study.conditions[study.conditions["rule"] == "loss"]
+    for row in rows:
+        if row["optimizer"] != baseline:
+            yield _against(row, baseline, compared[compared["challenger"] == row["optimizer"]])
+
+
+def _margin(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
+    if first["defeats"] < second["defeats"]:
+        return f", with {counted(first['defeats'], 'defeat')} to {second['defeats']} for {second['optimizer']}"
+    if first["speedup_low"] > second["speedup_high"]:
+        return " in steps to a given loss"
+    return f" in steps to a given loss, but not clearly ahead of {second['optimizer']}"
+
+
+def _against(row: Mapping[str, Any], baseline: str, conditions: pd.DataFrame) -> str:
+    parts = []
+    for outcome, label in reversed(OUTCOMES.items()):
+        ahead, behind = (conditions[f"{outcome}_low"] > 1).sum(), (conditions[f"{outcome}_high"] < 1).sum()
+        figure = interval(row[outcome], row[f"{outcome}_low"], row[f"{outcome}_high"])
+        parts.append(f"a {label} of {figure}, clearly ahead in {ahead} and behind in {behind}")
+    scope = counted(len(conditions), "condition")
+    return f"Against {baseline}, over {scope}, {row['optimizer']} has {'; and '.join(parts)}."
+
+
+def _cautions(study: Study) -> Iterator[str]:
+    outcomes, table, remarks = study.outcomes, study.conditions, study.remarks
+    edges = table.reindex(columns=["edge_baseline", "edge_challenger"], fill_value="").ne("").any(axis=1)
+    affected = {
+        "a run diverged on a fresh seed": outcomes.loc[outcomes["status"] == "diverged", "condition"],
+        "a step size lies at the edge of its grid": table.loc[edges, "condition"],
+        "an assumption of the paper is broken": remarks.loc[remarks["kind"] == "assumption", "condition"],
+    }
+    found = [f"{what} in {counted(names.nunique(), 'condition')}" for what, names in affected.items() if len(names)]
+    if found:
+        yield f"Take care: {listed(found)}."
