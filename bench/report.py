@@ -7,6 +7,7 @@ python -m bench.report out=runs/quick logger=wandb
 from collections.abc import Sequence
 from pathlib import Path
 
+from bench import signals
 from bench.cli import command
 
 
@@ -18,7 +19,8 @@ def main(argv: Sequence[str]) -> Path:
 
     from bench.cli.reports import write_report
 
-    page = write_report(request.folder)
+    with signals.at_once():
+        page = write_report(request.folder)
     print(f"Report: {page}")
     return page
 

@@ -1,8 +1,12 @@
 """The densities, and what the paper predicts from them. An undefined figure is NaN."""
 
-import math
+from __future__ import annotations
 
-from torch import Tensor
+import math
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # a report uses these formulas, and should not wait for torch
+    from torch import Tensor
 
 
 def density(vectors: Tensor) -> Tensor:

@@ -1,0 +1,198 @@
+"""The tables of a study's report."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from bench.reporting.table import Column, Row, Table
+from bench.reporting.wording import OUTCOMES, STATISTICS
+from bench.results.study import Study
+
+CONDITION, OPTIMIZER, RULE = (Column(key, key, "text") for key in ("condition", "optimizer", "rule"))
+OUTCOME, STEP_SIZE = Column("outcome", "outcome", "text"), Column("lr", "step size", "exact")
+RATIO, SPEEDUP = (Column(key, label, "interval") for key, label in OUTCOMES.items())
+EVIDENCE = [Column("statistic", "statistic", "signed"), Column("p", "p"), Column("workloads", "workloads", "count")]
+SIDES = ("baseline", "challenger")
+PREDICTORS = {
+    "predicted": "predicted ratio",
+    "r1": "R₁",
+    "r2": "R₂",
+    "r1_fair": "fair R₁",
+    "r2_fair": "fair R₂",
+    "c1": "C₁",
+    "c2": "C₂",
+    "kappa": "κ",
+    "grad_phi": "φ(∇F)",
+    "noise_phi": "φ(σ)",
+    "curvature_phi": "φ̃(L)",
+    "constant": "a constant",
+    "basis": "the basis alone",
+}
+
+
+def verdicts(study: Study) -> Table:
+    rows = list(_tests(study, {name: name.upper() for name in STATISTICS}))
+    columns = [Column("hypothesis", "hypothesis", "text"), RULE, OUTCOME, Column("verdict", "verdict", "text")]
+    caption = "The verdicts. The statistic is Spearman's correlation for H1 and H3, and the mean slope for H2."
+    return Table("verdicts", caption, [*columns, *EVIDENCE], rows)
+
+
+def against_norm(study: Study) -> Table:
+    tests = _tests(study, {f"{name}_against_adagrad_norm": name.upper() for name in ("h1", "h2")})
+    columns = [Column("hypothesis", "hypothesis", "text"), RULE, OUTCOME, *EVIDENCE]
+    caption = "H1 and H2 with AdaGrad-Norm in SGD's place. It shares AdaGrad's decay, but has one step size."
+    return Table("against-adagrad-norm", caption, columns, [row for row in tests if row["p"] is not None])
+
+
+def winners(study: Study) -> Table:
+    rows = [
+        {"rule": rule, "outcome": OUTCOMES[outcome], "predicted": {"adagrad": "AdaGrad", "sgd": "SGD"}[guess]} | counts
+        for rule, found in study.verdict["rules"].items()
+        for outcome, guesses in found["winners"].items()
+        for guess, counts in guesses.items()
+        if any(sum(counts.values()) for counts in guesses.values())
+    ]
+    results = [
+        Column("adagrad", "AdaGrad won", "count"),
+        Column("tie", "tie", "count"),
+        Column("sgd", "SGD won", "count"),
+    ]
+    caption = "Judged conditions, by predicted and measured winner. A tie is an interval that holds 1."
+    return Table("winners", caption, [RULE, OUTCOME, Column("predicted", "predicted winner", "text"), *results], rows)
+
+
+def predictors(study: Study) -> Table:
+    rows: dict[str, dict[str, Any]] = {}
+    columns = {}
+    for row in _records(study.predictors):
+        key = f"{row['outcome']}_{row['rule']}"
+        columns[key] = Column(key, f"{OUTCOMES[row['outcome']]}, {row['rule']} rule")
+        name = PREDICTORS.get(row["predictor"], row["predictor"])
+        rows.setdefault(name, {"predictor": name})[key] = row["error"]
+    caption = (
+        "The predictors, ranked by the first column: the root-mean-square error in the log outcome on a workload that "
+        "the fit left out. A predictor helps only if it beats a constant."
+    )
+    return Table("predictors", caption, [Column("predictor", "predictor", "text"), *columns.values()], [*rows.values()])
+
+
+def ranking(study: Study) -> Table:
+    columns = [RULE, Column("rank", "rank", "count"), OPTIMIZER, SPEEDUP, RATIO, Column("defeats", "defeats", "count")]
+    columns += [Column("seconds_per_step", "seconds per step"), Column("trials", "trials", "count")]
+    caption = (
+        f"The ranking: fewest defeats first, then the largest speed-up over {study.manifest['baseline']}. A defeat "
+        "is a fresh run that diverged or never improved. Trials are the step sizes tried, over all conditions."
+    )
+    return Table("ranking", caption, columns, _records(study.ranking))
+
+
+def comparisons(stem: str, table: pd.DataFrame, rule: str) -> Iterator[Table]:
+    """One for each challenger."""
+    pairs = table[table["rule"] == rule].groupby(list(SIDES), sort=False)
+    for index, ((baseline, challenger), own) in enumerate(pairs, 1):
+        columns = [CONDITION, Column("d", "d", "count"), Column("predicted", "predicted"), RATIO]
+        columns += [Column("ratio_l2", "‖∇F‖₂ factor"), Column("ratio_density", "density factor"), SPEEDUP]
+        columns += [Column("loss_baseline", f"loss, {baseline}"), Column("loss_challenger", f"loss, {challenger}")]
+        caption = (
+            f"{challenger} against {baseline}, tuned by the {rule} rule, with 95% intervals. Above 1, {challenger} is "
+            "ahead. The ‖∇F‖₁ ratio is the product of its two factors. Final losses are means over the seeds that did "
+            "not diverge."
+        )
+        rows = [{**row, "note": _note(row, own["judged"].any())} for row in _records(own)]
+        yield Table(f"{stem}-{rule}" + f"-{index}" * (index > 1), caption, [*columns, Column("note", "", "text")], rows)
+
+
+def choices(study: Study) -> Table:
+    """What each rule chose, and where that led."""
+    runs = study.outcomes.reindex(columns=[*dict.fromkeys([*study.outcomes, "test_loss", "test_accuracy"])])
+    groups = runs.groupby(["condition", "optimizer", "rule"], sort=False)
+    means = groups[["loss", "grad_l1", "test_loss", "test_accuracy"]].mean().join(groups[["variant", "lr"]].first())
+    columns = [
+        CONDITION,
+        OPTIMIZER,
+        RULE,
+        Column("variant", "variant", "text"),
+        STEP_SIZE,
+        Column("loss", "final loss"),
+    ]
+    columns += [Column("grad_l1", "mean ‖∇F‖₁"), Column("test_loss", "test loss")]
+    caption = "Each rule's choice, with means over the fresh seeds that did not diverge."
+    return Table(
+        "choices",
+        caption,
+        [*columns, Column("test_accuracy", "test accuracy", "percent")],
+        _records(means.reset_index()),
+    )
+
+
+def diverged(study: Study) -> Table:
+    lost = study.outcomes[study.outcomes["status"] == "diverged"]
+    rows = [
+        {
+            **_records(own)[0],
+            "seeds": ", ".join(map(str, own["seed"])) if own["folder"].any() else "no stable step size",
+        }
+        for _, own in lost.groupby(["condition", "optimizer", "rule"], sort=False)
+    ]
+    columns = [CONDITION, OPTIMIZER, RULE, STEP_SIZE, Column("seeds", "seeds", "text")]
+    return Table("diverged", "Runs that diverged on fresh seeds. Each is that optimizer's defeat.", columns, rows)
+
+
+def edges(study: Study) -> Table:
+    found = {
+        (row["condition"], row[side], row["rule"]): {
+            **row,
+            "optimizer": row[side],
+            "lr": row[f"lr_{side}"],
+            "edge": edge,
+        }
+        for row in _records(study.conditions)
+        for side in SIDES
+        if (edge := row[f"edge_{side}"])
+    }
+    columns = [CONDITION, OPTIMIZER, RULE, STEP_SIZE, Column("edge", "edge", "text")]
+    return Table("edges", "Choices at an edge of their grid: a better one may lie beyond.", columns, [*found.values()])
+
+
+def remarks(study: Study, kind: str, stem: str, caption: str) -> Table:
+    """Each remark once, with the conditions and optimizers that it holds for."""
+
+    def scope(names: pd.Series, everyone: pd.Series) -> str:
+        return "all" if set(everyone) <= set(names) else "; ".join(names.unique())
+
+    rows = [
+        {"text": text, **{key: scope(own[key], study.outcomes[key]) for key in ("optimizer", "condition")}}
+        for text, own in study.remarks[study.remarks["kind"] == kind].groupby("text", sort=False)
+    ]
+    columns = [Column("text", kind, "text"), Column("optimizer", "optimizers", "text")]
+    return Table(stem, caption, [*columns, Column("condition", "conditions", "text")], rows)
+
+
+def unfinished(study: Study) -> Table:
+    waiting: dict[str, list[str]] = {}
+    for arm in study.verdict["missing"]:
+        waiting.setdefault(arm["condition"], []).append(arm["optimizer"])
+    rows = [{"condition": name, "optimizers": ", ".join(optimizers)} for name, optimizers in waiting.items()]
+    caption = "Unfinished conditions. They enter no table, figure or verdict until all their optimizers are finished."
+    return Table("unfinished", caption, [CONDITION, Column("optimizers", "still to run", "text")], rows)
+
+
+def _tests(study: Study, names: dict[str, str]) -> Iterator[Row]:
+    for key, name in names.items():
+        for rule, found in study.verdict["rules"].items():
+            for outcome, label in OUTCOMES.items():
+                yield {"hypothesis": name, "rule": rule, "outcome": label} | found[key][outcome]
+
+
+def _note(row: Row, any_judged: bool) -> str:
+    flags = {
+        "diverged": any(row[f"diverged_{side}"] for side in SIDES),
+        "edge": any(row[f"edge_{side}"] for side in SIDES),
+        "unjudged": any_judged and not row["judged"],
+    }
+    return ", ".join(word for word, holds in flags.items() if holds)
+
+
+def _records(table: pd.DataFrame) -> list[Row]:
+    return table.to_dict("records")
