@@ -9,7 +9,8 @@ from bench.cli.summary import print_table, terminal
 from bench.engine.optimizers import build_optimizer
 from bench.errors import InputError
 from bench.reporting.hard_function import replay_figure
-from bench.results.files import replacing, slug
+from bench.reporting.style import render
+from bench.results.files import slug, write_bytes
 from bench.results.provenance import versions
 from bench.results.replay_folder import ReplayFolder
 from bench.settings import digest
@@ -66,8 +67,7 @@ def _store(folder: ReplayFolder, plan: dict[str, str], request: ReplayRequest, f
     folder.write_config(request.config())
     columns = zip(found.values.tolist(), found.grad_l1.tolist(), strict=True)
     folder.write_queries({"query": n, "p": value, "grad_l1": norm} for n, (value, norm) in enumerate(columns, 1))
-    with replacing(folder.figure) as file:
-        replay_figure(found, _name(request)).savefig(file, format="png", dpi=150)
+    write_bytes(folder.figure, render(replay_figure(found, _name(request)), "png"))
     folder.write_summary(_figures(found) | {"identity": plan["identity"], "versions": versions()})
 
 

@@ -5,6 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from bench.reporting.style import BLUE, MUTED, VERMILION, literal, styled
 from bench.theory.adversary import Replay
 from bench.theory.hard_function import HardFunction
 
@@ -13,6 +14,7 @@ MOST_MARKS = 2000
 CLOSE_KNOTS = 8
 
 
+@styled()
 def replay_figure(found: Replay, optimizer: str) -> Figure:
     """p along its first coordinate: over all the queries and a period, and close to its first bumps."""
     function, queries = found.function, found.points[:, 0]
@@ -29,7 +31,7 @@ def replay_figure(found: Replay, optimizer: str) -> Figure:
     whole.legend()
     close_slope.legend()
     title = f"{optimizer} meets ‖∇p‖₁ = {function.eps:g} at each of its {len(queries):,} queries (d = {function.dim:,})"
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(literal(title))
     return figure
 
 
@@ -48,9 +50,9 @@ def _draw(values: Axes, slopes: Axes, function: HardFunction, queries: Tensor, l
     shown = queries[(left <= queries) & (queries <= right)]
     shown = shown[:: 1 + len(shown) // MOST_MARKS]
     for axes, curve in ((values, function.parts), (slopes, function.gradient)):
-        for places, look in ((grid, {"color": "C0"}), (shown, {"color": "C3", "ls": "", "marker": ".", "ms": 4})):
+        for places, look in ((grid, {"color": BLUE}), (shown, {"color": VERMILION, "ls": "", "marker": ".", "ms": 6})):
             chunks = places.split(max(1, 2**20 // function.dim))
             heights = torch.cat([curve(chunk[:, None].expand(-1, function.dim))[:, 0].clone() for chunk in chunks])
             axes.plot(places, heights, label="queries" if places is shown and axes is values else None, **look)
-    slopes.axhline(0, color="0.5", linewidth=0.8, linestyle="--", label="stationary")
+    slopes.axhline(0, color=MUTED, linewidth=0.8, linestyle="--", label="stationary")
     slopes.set_xlabel("$x_1$")
