@@ -39,7 +39,8 @@ def chunk_gradients(objective: Objective, chunks: Iterable[Batch]) -> Iterator[t
 
 def weighted_mean(terms: Iterable[tuple[float, Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     """The means of two series of tensors, given as (mass, first, second), in float64."""
-    total, sums = 0.0, []
+    total = 0.0
+    sums: list[Tensor] = []
     for mass, *parts in terms:
         sums = sums or [torch.zeros_like(part, dtype=torch.float64) for part in parts]
         for running, part in zip(sums, parts, strict=True):

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointError
 
 from bench import signals
 from bench.probes.isolation import own_randomness, unfused_attention
 from bench.probes.objective import Objective
+from bench.probes.second_order import RepeatedProducts
 from bench.probes.survey import Survey, workspace
 
 GRAPH_COPIES = 4  # a gradient's own graph holds about this many times the activations
@@ -57,11 +59,17 @@ class Hessian:
         self.products += len(vectors)
         return self.objective.pull(images.div_(mass))
 
-    def _linearise(self, index: int) -> Linearisation:
+    def _linearise(self, index: int, quickly: bool = True) -> Linearisation:
+        weights = self.objective.layout.split(self.weights)
         # A model that is random even in evaluation mode must draw the same numbers each time.
         with unfused_attention(), own_randomness(self.device, index) if self.random else nullcontext():
-            result = self.objective.evaluate(self.objective.layout.split(self.weights), self.chunks[index])
-        (gradient,) = self.objective.differentiate(result.loss, {"flat": self.weights}, create_graph=True)
+            result = self.objective.evaluate(weights, self.chunks[index], RepeatedProducts() if quickly else None)
+            try:
+                (gradient,) = self.objective.differentiate(result.loss, {"flat": self.weights}, create_graph=True)
+            except CheckpointError:  # activation checkpointing repeats the forward pass with PyTorch's own layers
+                if not quickly:
+                    raise
+                return self._linearise(index, quickly=False)
         return Linearisation(gradient, float(result.masses.sum()))
 
     def _products(self, gradient: Tensor, block: Tensor) -> Tensor:

@@ -106,6 +106,19 @@ def test_ragged_labels_of_sorted_data_give_the_spread_of_shuffled_batches():
     assert geometry.caveats == (survey.UNEVEN,)
 
 
+def test_the_spread_of_two_ragged_batches_is_unbiased():
+    """Each gradient is a mean of standard normal inputs, so σ² is 1/B in each of the many coordinates."""
+    batches = [(torch.randn(8, 2000, width), torch.zeros(8)) for width in (1, 2)]
+
+    class First(nn.Linear):
+        def forward(self, x):
+            return super().forward(x[..., 0])
+
+    geometry = measure(First(2000, 1, False), lambda out, _: out.sum() / 8, iter(batches), 8, curvature=False)
+    assert geometry.caveats == (survey.COUPLED,)
+    assert float(geometry.sigma.square().mean()) == pytest.approx(1 / 8, rel=0.1)
+
+
 def test_a_few_ragged_examples_still_make_minibatches_for_batch_norm():
     pairs = [(torch.randint(1, 5, (int(n),)), n % 3) for n in torch.randint(1, 40, (400,))]
     model, loader = nn.Sequential(Bag(5, 3), nn.BatchNorm1d(3)), DataLoader(pairs, 16, collate_fn=padded)
