@@ -3,6 +3,7 @@
 python -m bench.study study=quick
 python -m bench.study study=path/to/mine.yaml dry_run=true
 python -m bench.study study=paper launcher=slurm
+python -m bench.study study=paper status=true
 
 A study file's keys, such as seeds.compare=7, and a workload's, such as steps=200, may be set here too.
 """
@@ -16,12 +17,21 @@ from bench.cli import command
 def main(argv: Sequence[str]) -> Path:
     """Returns the study's folder. Slow imports wait until the study file has been checked."""
     from bench.cli.study_request import read_request
+    from bench.experiment.slurm_script import SlurmLauncher
 
     request = read_request(command.arguments("study", __doc__, argv).overrides)
+    if request.status:
+        from bench.cli.cluster_status import print_status
 
-    from bench.cli.studies import carry_out
+        print_status(request)
+    elif isinstance(request.launcher, SlurmLauncher):
+        from bench.cli.cluster import submit
 
-    carry_out(request)
+        submit(request, request.launcher)
+    else:
+        from bench.cli.studies import carry_out
+
+        carry_out(request)
     return request.folder
 
 

@@ -19,6 +19,8 @@ from bench.errors import InputError
 
 CONF = Path(__file__).parents[1] / "conf"
 TEXT_KEYS = ("out", "study", "data.path", "data.root", "paths")  # paths, whose spaces, brackets and $ Hydra would parse
+SBATCH_GROUPS = ("launcher.options.", "launcher.report_options.")
+SBATCH_KEYS = (*SBATCH_GROUPS, "launcher.partition", "launcher.account")  # text too: END,FAIL or node[1-4]
 
 Config = dict[str, Any]
 
@@ -69,7 +71,8 @@ def configure(name: str, chosen: dict[str, Any]) -> Config:
 
 
 def _values(key: str, text: str, sweeps: bool) -> tuple[Any, ...]:
-    if {key.lower(), key.partition(".")[0]} & set(TEXT_KEYS) and not text.startswith(("'", '"')):
+    verbatim = key.startswith(SBATCH_KEYS) or (key == "launcher.setup" and not text.startswith("["))
+    if (verbatim or {key.lower(), key.partition(".")[0]} & set(TEXT_KEYS)) and not text.startswith(("'", '"')):
         several = sweeps and key.startswith("data.") and not Path(text).expanduser().exists()
         return tuple(None if part == "null" else part for part in (text.split(",") if several else [text]))
     try:
@@ -107,8 +110,9 @@ def _assign(config: Config, key: str, value: Any) -> None:
     # A plug-in's arguments are checked against its signature, and an sbatch option by sbatch.
     if rest and config["choices"].get(group) == "custom":
         config[group][rest] = value
-    elif key.startswith("launcher.options.") and "options" in config.get("launcher", {}):
-        config["launcher"]["options"][key.removeprefix("launcher.options.")] = value
+    elif key.startswith(SBATCH_GROUPS) and "options" in config.get("launcher", {}):
+        kind, _, option = rest.partition(".")
+        config["launcher"][kind][option] = value
     elif key.lower() in (known := list(_keys(config))) and not key.endswith("._target_"):
         (config[group.lower()] if rest else config)[(rest or group).lower()] = value
     elif key.endswith("._target_") and "custom" in choices(group):

@@ -3,11 +3,13 @@
 from bench.cli.progress import progress_bar
 from bench.cli.study_request import StudyRequest
 from bench.cli.study_summary import print_estimate, print_study
+from bench.cli.uploads import require_key, send_or_warn
 from bench.engine.process import keep_freed_memory
 from bench.experiment import local
 from bench.experiment.arms import Bench
 from bench.experiment.estimate import estimate
 from bench.experiment.preparation import prepare, verify
+from bench.experiment.slurm_status import require_no_tasks
 from bench.experiment.tables import tabulate
 from bench.results import load_study
 from bench.results.study_folder import StudyFolder
@@ -22,7 +24,10 @@ def carry_out(request: StudyRequest) -> None:
     if request.dry_run:
         print_estimate(design, estimate(local.missing(design, bench), bench, request.launcher))
         return
+    if logger := request.output.logger:
+        require_key(logger)
     with folder.locked():
+        require_no_tasks(folder)
         prepare(design, folder, request.output.overwrite)
         assignments, total = local.missing(design, bench), sum(len(c.arms) for c in design.conditions)
         with progress_bar() as progress:
@@ -41,3 +46,5 @@ def carry_out(request: StudyRequest) -> None:
             local.launch(assignments, bench, request.launcher, done)
         tabulate(folder)
     print_study(load_study(folder.path))
+    if logger:
+        send_or_warn(folder.path, logger)
