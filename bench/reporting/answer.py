@@ -1,11 +1,12 @@
 """A study's answer in plain words, from its verdict and its tables."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pandas as pd
 
-from bench.reporting.wording import HYPOTHESES, OUTCOMES, STATISTICS, counted, interval, listed
+from bench.reporting.wording import HYPOTHESES, OUTCOMES, counted, interval, listed
 from bench.results.study import Study
 
 LEAST_WORKLOADS = 6  # below this the judge gives no verdict
@@ -70,29 +71,23 @@ def _words(found: Mapping[str, Any]) -> str:
 
 
 def _hypothesis(name: str, found: Mapping[str, Any]) -> str:
-    claim = f"{name.upper()} says that {HYPOTHESES[name]}."
+    claim = f"{name.upper()}, that {HYPOTHESES[name]}"
     if any(found[outcome]["p"] is None for outcome in OUTCOMES):
         needs = {"h2": "two bases", "h3": "AdaGrad-Norm and the plain basis"}.get(name, "predictions")
-        return f"{claim} It is untested here: it needs workloads with {needs}."
+        return f"{claim}, is untested: it needs workloads with {needs}."
     agree = len({found[outcome]["verdict"] for outcome in OUTCOMES}) == 1
-    evidence = "; ".join(
-        f"{label}: {STATISTICS[name]} {found[outcome]['statistic']:+.2f}, p = {found[outcome]['p']:.2g}"
-        for outcome, label in OUTCOMES.items()
-    )
-    result = f"It is {_words(found)} for both outcomes" if agree else f"The outcomes disagree: it is {_words(found)}"
-    return f"{claim} {result} ({evidence}; {counted(found['ratio']['workloads'], 'workload')})."
+    result = f"{claim}, is {_words(found)} ({counted(found['ratio']['workloads'], 'workload')})."
+    return result if agree else f"{result} The outcomes disagree."
 
 
 def _rules(verdict: Mapping[str, Any]) -> str:
-    changes = [
-        f"under the {rule} rule, {name.upper()} is {found[name][outcome]['verdict']} for the {label}"
-        for rule, found in verdict["rules"].items()
-        for name in HYPOTHESES
-        for outcome, label in OUTCOMES.items()
-        if found[name][outcome]["verdict"] != verdict[name][outcome]["verdict"]
-    ]
+    changes = []
+    for rule, found in verdict["rules"].items():
+        if changed := [name for name in HYPOTHESES if _words(found[name]) != _words(verdict[name])]:
+            words = (f"{name.upper()} is {_words(found[name])}" for name in changed)
+            changes.append(f"Under the {rule} rule, {listed(words)}.")
     if changes:
-        return f"These verdicts tune for the final loss, and the tuning rules disagree: {'; '.join(changes)}."
+        return f"These verdicts tune for the final loss, and the tuning rules disagree. {' '.join(changes)}"
     return f"The tuning rules ({', '.join(verdict['rules'])}) agree on every verdict."
 
 
@@ -124,13 +119,17 @@ def _margin(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
 
 
 def _against(row: Mapping[str, Any], baseline: str, conditions: pd.DataFrame) -> str:
+    """The means of ranking.csv, and the conditions whose interval lies wholly above or below 1."""
     parts = []
     for outcome, label in reversed(OUTCOMES.items()):
         ahead, behind = (conditions[f"{outcome}_low"] > 1).sum(), (conditions[f"{outcome}_high"] < 1).sum()
         figure = interval(row[outcome], row[f"{outcome}_low"], row[f"{outcome}_high"])
-        parts.append(f"a {label} of {figure}, clearly ahead in {ahead} and behind in {behind}")
-    scope = counted(len(conditions), "condition")
-    return f"Against {baseline}, over {scope}, {row['optimizer']} has {'; and '.join(parts)}."
+        parts.append(f"a mean {label} of {figure} (clearly ahead in {ahead}, behind in {behind})")
+    found = f"Against {baseline}, over {counted(len(conditions), 'condition')}, {row['optimizer']} has {listed(parts)}."
+    defeats = ((conditions["speedup_low"] == 0) | (conditions["speedup_high"] == math.inf)).sum()
+    if 0 < defeats < len(conditions):
+        found += f" The means leave out defeats, which occur in {counted(defeats, 'condition')}."
+    return found
 
 
 def _cautions(study: Study) -> Iterator[str]:

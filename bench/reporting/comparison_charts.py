@@ -10,7 +10,7 @@ from bench.reporting.wording import OUTCOMES, interval, number
 from bench.results.study import Study
 
 TITLES = {"ratio": "Time-averaged ‖∇F‖₁", "speedup": "Steps to reach the same loss"}
-DEFEATS = "A defeat lies at 0 or ∞."
+DEFEATS = "A defeat lies at 0 or ∞, and a bar that reaches the frame goes on beyond it."
 
 
 def optimizer_looks(study: Study) -> dict[str, Look]:

@@ -23,7 +23,7 @@ Columns = Mapping[str, np.ndarray]
 
 def condition_charts(study: Study) -> Iterator[tuple[str, list[Chart]]]:
     """Each finished condition's name and panels."""
-    looks = optimizer_looks(study)
+    looks, along = optimizer_looks(study), f" along {study.manifest['baseline']}'s path"
     tables = (study.outcomes, study.tuning, study.curves, study.geometry, study.profiles, study.layers)
     places = [table.groupby("condition", sort=False).indices for table in tables]
     for name in study.outcomes["condition"].unique():
@@ -34,8 +34,7 @@ def condition_charts(study: Study) -> Iterator[tuple[str, list[Chart]]]:
         charts = [
             *(_sensitivity(trials, rule, looks) for rule in SENSITIVITY),
             *(_curves(runs, metric) for metric in CURVES),
-            geometry.densities(path),
-            geometry.predictors(path),
+            *(replace(c, title=c.title + along) for c in (geometry.densities(path), geometry.predictors(path))),
             geometry.sorted_sizes(_profiles(_columns(profiles))),
             geometry.by_layer(layers),
         ]

@@ -1,8 +1,10 @@
 """Write a report: the page, and each of its figures and tables as a file of its own."""
 
 import base64
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import io
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 from matplotlib.path import Path as Outline
+from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 
 import bench
 from bench.reporting.chart import Look, Plate
@@ -37,48 +40,61 @@ class Drawn:
         return sheet(self.plate, self.scenes, title)
 
 
-@dataclass
 class Document:
     """Each method saves one thing, and returns what a template needs to show it."""
 
-    folder: Path
-    written: list[str] = field(default_factory=list)
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.earlier: dict[str, str] = read_json(folder / CONTENTS)["files"] if (folder / CONTENTS).exists() else {}
+        self.written: dict[str, str] = {}
 
     def plate(self, plate: Plate) -> Drawn:
         drawn = Drawn.of(plate)
-        self.file(f"{FIGURES}/{plate.stem}.pdf", render(drawn.figure(), "pdf"))
+        self.paint(f"{plate.stem}.pdf", drawn, lambda: render(drawn.figure(), "pdf"))
         return drawn
+
+    def headline(self, drawn: Drawn) -> None:
+        self.paint("headline.png", drawn, lambda: render(drawn.figure(), "png"))
 
     def image(self, stem: str, caption: str, figure: Figure) -> dict[str, str]:
         """For a figure that matplotlib laid out."""
-        self.file(f"{FIGURES}/{stem}.pdf", render(figure, "pdf"))
-        source = "data:image/svg+xml;base64," + base64.b64encode(render(figure, "svg")).decode()
+        picture = render(figure, "svg")
+        self.paint(f"{stem}.pdf", picture, lambda: render(figure, "pdf"))
+        source = "data:image/svg+xml;base64," + base64.b64encode(picture).decode()
         return {"stem": stem, "caption": caption, "source": source}
+
+    def paint(self, file: str, source: object, content: Callable[[], bytes]) -> None:
+        """Painting takes most of a report's time. So keep a file that was made from this very source, and is intact."""
+        name = f"{FIGURES}/{file}"
+        path, fingerprint = self.folder / name, _fingerprint(source)
+        if not path.exists() or self.earlier.get(name) != xxh3_64_hexdigest(fingerprint + path.read_bytes()):
+            write_bytes(path, content())
+        self.written[name] = xxh3_64_hexdigest(fingerprint + path.read_bytes())
 
     def table(self, table: Table) -> Table:
         if table.rows:
-            self.file(f"{TABLES}/{table.stem}.tex", table.latex().encode())
-            self.written.append(f"{TABLES}/{table.stem}.csv")
-            write_csv(self.folder / self.written[-1], table.records())
+            latex, numbers = (f"{TABLES}/{table.stem}.{kind}" for kind in ("tex", "csv"))
+            write_bytes(self.folder / latex, table.latex().encode())
+            write_csv(self.folder / numbers, table.records())
+            self.written |= {latex: "", numbers: ""}
         return table
 
-    def file(self, name: str, content: bytes) -> None:
-        self.written.append(name)
-        write_bytes(self.folder / name, content)
-
     def finish(self, template: str, **content: Any) -> Path:
+        """A file that only an earlier report wrote would go on saying what is no longer true, and is deleted."""
         write_bytes(self.folder / REPORT, _templates().get_template(template).render(content).encode())
-        self._remove_stale()
+        for path in [path for part in (FIGURES, TABLES) for path in self.folder.glob(f"{part}/*")]:
+            if path.relative_to(self.folder).as_posix() in self.earlier.keys() - self.written.keys():
+                path.unlink()
+        write_json(self.folder / CONTENTS, {"files": self.written})
         return self.folder / REPORT
 
-    def _remove_stale(self) -> None:
-        """A table that an earlier report wrote, and this one does not, would go on saying what is no longer true."""
-        record = self.folder / CONTENTS
-        stale = set(read_json(record)["files"] if record.exists() else ()) - set(self.written)
-        for path in [path for part in (FIGURES, TABLES) for path in self.folder.glob(f"{part}/*")]:
-            if path.relative_to(self.folder).as_posix() in stale:
-                path.unlink()
-        write_json(record, {"files": self.written})
+
+def _fingerprint(source: object) -> bytes:
+    content = io.BytesIO()
+    pickler = pickle.Pickler(content)
+    pickler.fast = True  # equal values give equal bytes, whether or not they are one object
+    pickler.dump((bench.__version__, source))
+    return xxh3_64_digest(content.getvalue())
 
 
 @cache

@@ -66,14 +66,14 @@ def by_layer(layers: pd.DataFrame) -> Chart:
         sums = np.bincount(row_of[now], layers[column].to_numpy(float)[now], len(names))
         return sums / sums.sum() if 0 < sums.sum() < np.inf else sums * np.nan
 
-    places, series, hollow = np.arange(len(names)), [], set()
+    ends = {vector: steps[layers[vector].notna()].agg(["max", "min"]).unique() for vector in vectors}
+    places, series, last = np.arange(len(names)), [], max(own[0] for own in ends.values())
     for vector, offset in zip(vectors, (-0.12, 0.12), strict=False):
-        (label, line), measured = VECTORS[vector], steps[layers[vector].notna()]
-        look, first, last = replace(line, width=0, size=5.5), measured.min(), measured.max()
-        series.append(Series(shares(vector, last), places + offset, look, label))
-        if first < last:
-            series.append(Series(shares(vector, first), places + offset, replace(look, hollow=True)))
-            hollow.add(first)
+        label, line = VECTORS[vector]
+        for step in ends[vector]:
+            look = replace(line, width=0, size=5.5, hollow=bool(step < last))
+            series.append(Series(shares(vector, step), places + offset, look, label if step == ends[vector][0] else ""))
+    hollow = sorted({step for own in ends.values() for step in own} - {last})
     series.append(Series(shares("size", steps.min()), places, Look(MUTED, "|", 0, size=11), "coordinates"))
     series += [Series([], [], Look(MUTED, "o", 0, hollow=True), f"step {step:,}") for step in hollow]
     return Chart(title, axis, Axis(names=list(names)), series)

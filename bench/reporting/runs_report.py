@@ -11,9 +11,9 @@ import pandas as pd
 
 from bench.reporting.chart import Axis, Chart, Plate, Series, nth_look, over_seeds
 from bench.reporting.condition_charts import DIVERGED
-from bench.reporting.document import FIGURES, Document
+from bench.reporting.document import Document
 from bench.reporting.geometry_charts import STEPS
-from bench.reporting.style import render, styled
+from bench.reporting.style import styled
 from bench.reporting.table import Column, Row, Table
 from bench.reporting.wording import counted, number
 from bench.results.run import Run
@@ -53,7 +53,7 @@ def write_runs_report(folder: Path, runs: Sequence[Run], studies: Sequence[Path]
     caption = "The median over seeds, in a band from the least to the greatest. A run that diverged is a × at its end."
     with styled():
         curves = document.plate(Plate("runs", caption, list(_charts(groups))))
-        document.file(f"{FIGURES}/headline.png", render(curves.figure(), "png"))
+        document.headline(curves)
     summary = _summary(groups)
     return document.finish(
         "runs.html.j2",

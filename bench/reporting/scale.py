@@ -61,7 +61,7 @@ class Scale:
         if self.log:
             pad = max(0.0, 0.1 - (most - least)) / 2  # rounding must not look like a change
             return least - pad, most + pad
-        return (least, most) if most > least else (least, least + 1)
+        return (least, most) if most - least > 1e-9 * max(1e-9, abs(most)) else (least, least + max(1, abs(least)))
 
     def _log_ticks(self, low: float, high: float) -> dict[float, str]:
         if self.axis.scale == "log2":
@@ -71,7 +71,8 @@ class Scale:
             return {10.0**k: f"{10.0**k:,g}" if plain else "10" + str(k).translate(SUPERSCRIPTS) for k in powers}
         if high - low < 0.8:
             return self._even_ticks(10**low, 10**high)
-        leads, decades = (1, 2, 5) if high - low < 2 else (1, 3), range(math.floor(low), math.ceil(high))
+        leads = (1, 2, 3, 5) if high - low < 1.3 else (1, 2, 5) if high - low < 2 else (1, 3)
+        decades = range(math.floor(low), math.ceil(high))
         values = [lead * 10.0**k for k in decades for lead in leads if low <= k + math.log10(lead) <= high]
         return {value: _plain(value) for value in values}
 

@@ -85,7 +85,7 @@ def swatch(look: Look) -> Scene:
 
 @cache
 def font(size: float, bold: bool) -> FontProperties:
-    return FontProperties(["DejaVu Sans"], "normal", "normal", "bold" if bold else "normal", "normal", size)
+    return FontProperties(family=["DejaVu Sans"], weight="bold" if bold else "normal", size=size)
 
 
 @cache

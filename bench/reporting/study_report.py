@@ -9,9 +9,9 @@ from bench.reporting import study_tables as tables
 from bench.reporting.answer import LEAST_WORKLOADS, answer, asks_about_the_paper, methods
 from bench.reporting.chart import Plate
 from bench.reporting.condition_charts import condition_charts
-from bench.reporting.document import FIGURES, Document, Drawn
+from bench.reporting.document import Document, Drawn
 from bench.reporting.sheet import book
-from bench.reporting.style import render, styled
+from bench.reporting.style import styled
 from bench.reporting.table import Table
 from bench.reporting.wording import HYPOTHESES, counted
 from bench.results.study import Study
@@ -32,22 +32,23 @@ def write_study_report(study: Study) -> Path:
         by_rule = {rule: _under(rule, study, document) for rule in sorted(rules, key=lambda rule: rule != "loss")}
         paper_first = asks_about_the_paper(study) and bool(by_rule["loss"]["predicted"])
         for headline in by_rule["loss"]["predicted" if paper_first else "ranking"][:1]:
-            document.file(f"{FIGURES}/headline.png", render(headline.figure(), "png"))
+            document.headline(headline)
         sections = _sections(study, document)
+        judged = {"sgd", "adagrad"} <= methods(study) and bool(sections)
         return document.finish(
             "study.html.j2",
             name=study.manifest["name"],
             facts=_facts(study),
             answer=answer(study),
             paper_first=paper_first,
-            judged={"sgd", "adagrad"} <= methods(study) and bool(sections),
+            judged=judged,
             hypotheses=HYPOTHESES,
             least_workloads=LEAST_WORKLOADS,
             manifest=study.manifest,
             rules=by_rule,
             noise=[document.plate(plate) for plate in charts.against_noise(study.control)],
             synthetic=_synthetic(study, document),
-            tables={table.stem: document.table(table) for table in _tables(study)},
+            tables={table.stem: document.table(table) for table in _tables(study, judged)},
             tuning={"trials": len(study.tuning), "diverged": int((study.tuning["diverged"] > 0).sum())},
             sections=sections,
             anchors={section.name: section.panels.plate.stem for section in sections},
@@ -72,8 +73,8 @@ def _synthetic(study: Study, document: Document) -> list[dict[str, str]]:
     return [document.image(*figure) for figure in figures(study)]
 
 
-def _tables(study: Study) -> list[Table]:
-    makers = [tables.verdicts, tables.ranking, tables.against_norm, tables.winners, tables.predictors]
+def _tables(study: Study, judged: bool) -> list[Table]:
+    makers = [tables.verdicts] * judged + [tables.ranking, tables.against_norm, tables.winners, tables.predictors]
     return [
         *(make(study) for make in (*makers, tables.diverged, tables.edges, tables.unfinished)),
         tables.remarks(study, "assumption", "assumptions", "Assumptions of the paper that these runs break."),
@@ -88,7 +89,8 @@ def _sections(study: Study, document: Document) -> list[Section]:
         drawn = Drawn.of(Plate(f"condition-{page}", name, panels, shared=False))
         sections.append(Section(name, drawn, own))
     if sections:
-        document.file(f"{FIGURES}/conditions.pdf", book(section.panels.figure(section.name) for section in sections))
+        pages = [section.panels for section in sections]
+        document.paint("conditions.pdf", pages, lambda: book(page.figure(page.plate.caption) for page in pages))
     return sections
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from bench.reporting.table import Column, Row, Table
-from bench.reporting.wording import OUTCOMES, STATISTICS
+from bench.reporting.wording import HYPOTHESES, OUTCOMES
 from bench.results.study import Study
 
 CONDITION, OPTIMIZER, RULE = (Column(key, key, "text") for key in ("condition", "optimizer", "rule"))
@@ -32,7 +32,7 @@ PREDICTORS = {
 
 
 def verdicts(study: Study) -> Table:
-    rows = list(_tests(study, {name: name.upper() for name in STATISTICS}))
+    rows = list(_tests(study, {name: name.upper() for name in HYPOTHESES}))
     columns = [Column("hypothesis", "hypothesis", "text"), RULE, OUTCOME, Column("verdict", "verdict", "text")]
     caption = "The verdicts. The statistic is Spearman's correlation for H1 and H3, and the mean slope for H2."
     return Table("verdicts", caption, [*columns, *EVIDENCE], rows)

@@ -9,7 +9,6 @@ HYPOTHESES = {
     "h2": "within a workload, a basis that moves the prediction moves that lead the same way",
     "h3": "the sparser the noise, the further AdaGrad is ahead of AdaGrad-Norm",
 }
-STATISTICS = {"h1": "correlation", "h2": "mean slope", "h3": "correlation"}
 ABSENT = "–"
 
 
@@ -29,7 +28,7 @@ def interval(value: float, low: float, high: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(words: Iterable[str]) -> str:

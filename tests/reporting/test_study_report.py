@@ -1,0 +1,158 @@
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from bench import report
+from bench.cli.reports import write_report
+from bench.errors import InputError
+from bench.reporting import comparison_charts
+from bench.reporting.answer import answer
+from bench.reporting.condition_charts import condition_charts
+from bench.reporting.scene import lay_out
+from bench.results import load_study
+from bench.results.files import locked
+
+ADAGRAD = "=</svg>$x$"
+
+
+def files(folder):
+    return {path: path.stat().st_ino for part in ("figures", "tables") for path in (folder / part).iterdir()}
+
+
+def test_the_page_starts_with_the_answer_and_then_the_prediction(reported, parse):
+    page, paragraphs = parse(reported / "report.html"), answer(load_study(reported))
+    assert page.ids[:3] == ["answer", "prediction", "figure-predicted-loss"]
+    assert [text for text in page.texts if text in paragraphs] == paragraphs
+
+
+def test_every_link_leads_somewhere_and_every_file_is_linked(reported, parse):
+    page = parse(reported / "report.html")
+    assert len(set(page.ids)) == len(page.ids)
+    assert {link[1:] for link in page.links if link.startswith("#")} <= set(page.ids)
+    linked = {reported / link for link in page.links if not link.startswith("#")}
+    assert linked == set(files(reported)) - {reported / "figures/headline.png"}
+    assert len(re.findall(rb"/Type /Page\b", (reported / "figures/conditions.pdf").read_bytes())) == 4
+
+
+def test_names_stay_text_in_the_page_and_its_tables(reported, parse):
+    page = parse(reported / "report.html")
+    assert {"<b>& a_b% / plain", "_$x$ [y] / rotated", ADAGRAD} <= set(page.texts)
+    assert not {"b", "script"} & {tag for tag, _ in page.tags}
+    latex = (reported / "tables/conditions-loss.tex").read_text(encoding="utf-8")
+    assert "\n" + r"\textless{}b\textgreater{}\& a\_b\% / plain & 650 &" in latex
+    assert "\n" + r"\_\$x\$ {[}y{]} / rotated &" in latex
+    assert f"'{ADAGRAD}" in set(pd.read_csv(reported / "tables/ranking.csv")["optimizer"])
+
+
+def test_the_table_of_conditions_has_the_stored_figures(reported):
+    stored = pd.read_csv(reported / "conditions.csv").query("rule == 'gradient' and challenger == 'norm'")
+    shown = pd.read_csv(reported / "tables/conditions-gradient-2.csv").drop(columns="note")
+    assert {"ratio_low", "ratio_l2", "ratio_density", "speedup", "loss_baseline", "loss_challenger"} <= set(shown)
+    pd.testing.assert_frame_equal(shown, stored[shown.columns].reset_index(drop=True))
+
+
+def test_a_conditions_panels_show_its_own_runs(reported):
+    study = load_study(reported)
+    name, charts = list(condition_charts(study))[2]
+    assert len(charts) == 9
+    rows = study.outcomes.query("condition == @name and optimizer == 'norm' and rule == 'loss'")
+    losses = np.array([study.run(folder).metrics["loss"] for folder in rows["folder"]])
+    (curve,) = (series for series in charts[2].series if series.label == "norm")
+    np.testing.assert_allclose([curve.y, *curve.bounds], [np.median(losses, 0), losses.min(0), losses.max(0)])
+    (chosen,) = (series for series in charts[0].series if series.label == "chosen")
+    assert chosen.x[2] == rows["lr"].iloc[0]
+    vectors = study.path_runs(name)[0].vectors()
+    (profile,) = (series for series in charts[7].series if series.label == "L")
+    assert profile.y[0] == pytest.approx(vectors.smoothness.max() / vectors.smoothness.mean(), rel=1e-5)
+    (shares,) = (series for series in charts[8].series if series.label == "σ")
+    expected = [part.sum() / vectors.sigma.sum() for part in vectors.by_parameter("sigma").values()]
+    np.testing.assert_allclose(shares.x, expected, rtol=1e-5)
+
+
+def test_defeats_are_drawn_at_the_edges_and_listed(copy):
+    copy.diverge(0, 0)
+    copy.diverge(1, 1, stable=False)
+    page, study = copy.report(), load_study(copy.folder)
+    (plate,) = comparison_charts.against_prediction("predicted", study.conditions, "loss")
+    for scene in map(lay_out, plate.charts):
+        heights = {n.split(":")[0]: y for m in scene.marks for n, (_, y) in zip(m.notes, m.points, strict=True)}
+        assert len(heights) == 4
+        top, *_, bottom = sorted(heights, key=heights.get)
+        assert (top, bottom) == ("<b>& a_b% / plain", "<b>& a_b% / rotated")
+        ticks = {label.text: label.y for label in scene.labels}
+        assert (ticks["∞"], ticks["0"]) == pytest.approx((heights[top], heights[bottom]), abs=4)
+    assert {"0, 1, 2", "no stable step size", "low"} <= set(page.texts)
+    assert {"table-diverged", "table-edges", "table-assumptions"} <= set(page.ids)
+    assert "a run diverged on a fresh seed in 2 conditions" in answer(study)[-1]
+
+
+def test_an_unfinished_study_says_so_while_it_holds_its_lock(copy):
+    copy.arm(3, 2).unlink()
+    with locked(copy.folder):
+        page = copy.report()
+    assert any(text.startswith("So far, with 3 of 4 conditions finished") for text in page.texts)
+    assert pd.read_csv(copy.folder / "tables/unfinished.csv").to_numpy().tolist() == [["_$x$ [y] / rotated", "norm"]]
+    assert "condition-3" in page.ids
+    assert "condition-4" not in page.ids
+
+
+def test_with_nothing_finished_old_figures_go_and_the_users_own_stay(copy):
+    for condition in range(4):
+        copy.arm(condition, 0).unlink()
+    (copy.folder / "figures/mine.pdf").write_text("mine")
+    assert "There is no answer yet: 0 of 4 conditions finished." in copy.report().texts
+    assert {path.name for path in files(copy.folder)} == {"mine.pdf", "unfinished.csv", "unfinished.tex"}
+
+
+def test_a_users_own_optimizer_leads_with_the_ranking(copy):
+    for condition in copy.manifest["conditions"]:
+        condition["arms"][ADAGRAD]["method"] = None
+    page, study = copy.report(), load_study(copy.folder)
+    assert page.ids[:3] == ["answer", "ranking", "figure-ranking-loss"]
+    assert "verdicts" not in page.ids
+    assert answer(study)[0].startswith(f"{study.ranking['optimizer'][0]} ranks first of 3")
+
+
+def test_a_figure_is_painted_again_only_if_its_data_or_its_file_changed(copy):
+    for condition in copy.manifest["conditions"]:
+        condition["name"] = condition["name"].replace("plain", "unchanged")  # on conditions.pdf and in pointers' notes
+    (copy.folder / "figures/ranking-loss.pdf").write_text("cut short")
+    before = files(copy.folder)
+    copy.report()
+    painted = {path.name for path, inode in files(copy.folder).items() if inode != before[path]}
+    assert {"conditions.pdf", "ranking-loss.pdf"} <= painted
+    assert "ranking-gradient.pdf" not in painted
+
+
+def test_reports_at_once_give_the_same_page(reported, copy):
+    with ThreadPoolExecutor(3) as pool:
+        (page,) = set(pool.map(write_report, [copy.folder] * 3))
+    assert page.read_bytes() == (reported / "report.html").read_bytes()
+
+
+def test_the_command_needs_no_torch(copy):
+    script = "import sys; sys.modules['pytorch_lightning'] = None; from bench import report; "
+    script += "report.main(sys.argv[1:]); assert 'torch' not in sys.modules"
+    done = subprocess.run([sys.executable, "-c", script, f"out={copy.folder}"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert str(copy.folder / "report.html") in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [("logger=none", "out=runs/quick"), ("out={}/absent", "not a folder"), ("out={}", "no run"), ("ou=x", "mean out")],
+)
+def test_bad_input_is_refused_and_writes_nothing(tmp_path, word, message):
+    with pytest.raises(InputError, match=message):
+        report.main([word.format(tmp_path)])
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_studys_runs_are_not_mistaken_for_a_multirun(reported):
+    with pytest.raises(InputError, match=re.escape(f"out={reported}")):
+        write_report(reported.parent)
