@@ -185,8 +185,6 @@ def _workloads(
         for own in combinations(axes):
             keys = PROBES | own
             config = _configured(name, keys)
-            if config["choices"]["data"] in paths:
-                keys["data.path"] = paths[config["choices"]["data"]]
             if "validation" in protocol.rules and not config["data"].get("validation"):
                 keys["data.validation"] = 0.1
             for key, value in everywhere.items():
@@ -194,6 +192,9 @@ def _workloads(
                 if not inner or inner in config.get(group, {}):
                     keys[key] = value
                     unused.discard(key)
+            if config["choices"]["data"] in paths:
+                keys.pop("data.root", None)
+                keys["data.path"] = paths[config["choices"]["data"]]
             yield (
                 _swept(name, axes, own, "data.dimension"),
                 _swept(name, axes, own),

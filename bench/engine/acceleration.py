@@ -13,8 +13,8 @@ from bench.engine.population import Shape
 from bench.probes.survey import workspace
 
 CPU_VMAP_BYTES = 2**20  # of one member's activations: beyond it, a CPU's time goes to arithmetic and not to dispatch
-COMPILE_SECONDS = {"cuda": 15.0, "cpu": 240.0}  # compiling saves a half or a quarter: so much training repays it
-BYTES_PER_SECOND = {"cuda": 1.5e11, "cpu": 1.5e9}  # of activations, uncompiled: a rough guide to a step's time
+COMPILE_SECONDS = 60.0  # on a GPU, compiling takes half a minute and halves a step; on a CPU it gained nothing
+BYTES_PER_SECOND = 1.5e11  # of activations on a GPU, uncompiled: a rough guide to the time of a step
 LEAST_STEP_SECONDS = 3e-4
 
 
@@ -42,8 +42,8 @@ def most_members(shape: Shape, device: torch.device) -> int:
 
 def choose(shape: Shape, members: int, steps: int, device: torch.device, compile: bool | Literal["auto"]) -> Backend:
     small = device.type == "cuda" or member_bytes(shape) <= CPU_VMAP_BYTES
-    step_seconds = members * member_bytes(shape) / BYTES_PER_SECOND[device.type]
-    pays = steps * max(step_seconds, LEAST_STEP_SECONDS) > COMPILE_SECONDS[device.type]
+    step_seconds = members * member_bytes(shape) / BYTES_PER_SECOND
+    pays = steps * max(step_seconds, LEAST_STEP_SECONDS) > COMPILE_SECONDS
     compiled = (pays and device.type == "cuda") if compile == "auto" else compile
     traced = compiled or device.type == "cuda" or (small and steps >= 200)
     return Backend(small and members > 1, traced, compiled and not shape.survey.coupled)

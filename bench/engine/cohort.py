@@ -64,7 +64,7 @@ class Cohort(LightningModule):
     def train_dataloader(self) -> Iterator[int]:
         """The step at which each Lightning step ends: wherever a probe is due, and at least once a block."""
         probes = [c for c in self.trainer.callbacks if isinstance(c, Probe)]  # type: ignore[attr-defined]
-        span = 4 * BLOCK if self.points.is_cuda else BLOCK if self.backend.traced else 4
+        span = 4 * BLOCK if self.points.is_cuda else BLOCK if self.backend.traced or self.backend.vectorised else 8
         for step in range(self.steps_done + 1, self.total_steps + 1):
             if step % span == 0 or step == self.total_steps or any(p.is_due(step, step - 1, False) for p in probes):
                 yield step

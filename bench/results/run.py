@@ -96,7 +96,5 @@ def find_runs(folder: Path) -> list[Run]:
 
 def read_table(path: Path, text: tuple[str, ...] = ()) -> pd.DataFrame:
     """A table from `write_csv`, with its numbers exact and the `text` columns as they were given."""
-    table = pd.read_csv(
-        path, dtype=dict.fromkeys(text, str), keep_default_na=False, na_values=[""], float_precision="round_trip"
-    )
+    table = pd.read_csv(path, dtype=dict.fromkeys(text, str), keep_default_na=False, na_values=[""])
     return table.assign(**{name: table[name].fillna("").str.removeprefix("'") for name in text if name in table})
