@@ -22,6 +22,10 @@ def main(argv: Sequence[str]) -> Path:
     with signals.at_once():
         page = write_report(request.folder)
     print(f"Report: {page}")
+    if request.logger:
+        from bench.cli.uploads import send
+
+        send(request.folder, request.logger)
     return page
 
 

@@ -139,3 +139,4 @@ class Logger:
 
     entity: str | None
     project: str
+    timeout: float = 60.0  # seconds

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.checks import typed
+from bench.checks import require, typed
 from bench.cli.overrides import Config, combinations, configure, parse
 from bench.cli.reading import machine_of, read, settings_of
 from bench.errors import InputError
@@ -51,4 +51,9 @@ def output_of(config: Config) -> Output:
 
 
 def logger_of(config: Config) -> Logger | None:
-    return None if config["logger"]["name"] == "none" else read(Logger, config["logger"], "logger.")
+    if config["logger"]["name"] == "none":
+        return None
+    logger = read(Logger, config["logger"], "logger.")
+    require(bool(logger.project.strip()), "logger.project", repr(logger.project), "a name")
+    require(logger.timeout > 0, "logger.timeout", logger.timeout, "positive")
+    return logger

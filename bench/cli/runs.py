@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from bench.cli.live import live
 from bench.cli.progress import StepBar, progress_bar
 from bench.cli.request import TrainRequest
 from bench.cli.summary import print_run, print_runs, terminal
@@ -27,8 +28,8 @@ def carry_out(request: TrainRequest) -> list[Path]:
         for label, settings in request.runs.items()
     }
     stored = 0 if output.overwrite else sum(job.folder.done for job in jobs.values())
-    with progress_bar() as progress:
-        observers: list[Observer] = [StepBar(progress)]
+    with live(output.logger, list(jobs.values()), root) as shown, progress_bar() as progress:
+        observers: list[Observer] = [StepBar(progress), *shown]
         execute(list({job.folder: job for job in jobs.values()}.values()), output.machine, output.overwrite, observers)
     if stored:
         which = f"{stored} of these runs were" if request.multirun else "This run was"

@@ -1,0 +1,89 @@
+"""What has been sent to W&B, and the offline runs that wait for `wandb sync`. docs/wandb.md describes the files."""
+
+import os
+import secrets
+import shutil
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bench.results.files import read_json, write_bytes, write_json
+from bench.settings import digest
+
+WANDB = "wandb"
+RUN_RECEIPT, STUDY_RECEIPT, REPORT_RECEIPT = "wandb.json", f"{WANDB}/overview.json", f"{WANDB}/report.json"
+
+Histogram = tuple[list[int], list[float]]  # the counts, and the bins' edges
+
+
+@dataclass(frozen=True)
+class Destination:
+    server: str | None  # None: offline
+    entity: str | None  # None, offline only: the default of whoever syncs
+    project: str
+
+    def serves(self, wanted: "Destination") -> bool:
+        """Whether what was sent here need not be sent to `wanted`. An offline run may never have been synced."""
+        known = wanted.server in (None, self.server) and wanted.entity in (None, self.entity)
+        return known and wanted.project == self.project
+
+
+@dataclass(frozen=True)
+class Copy:
+    """One complete upload."""
+
+    destination: Destination
+    version: str  # of the results that were sent
+    address: str  # a URL, or an offline run's folder relative to the receipt
+
+
+@dataclass
+class Receipt:
+    """Save it before anything is sent under its id: a killed upload then goes on under the same one."""
+
+    path: Path
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    identity: str | None = None
+    copies: list[Copy] = field(default_factory=list)
+    histograms: dict[int, dict[str, Histogram]] = field(default_factory=dict)  # by step; the vectors are not all kept
+
+    @classmethod
+    def at(cls, path: Path) -> "Receipt":
+        if not path.exists():
+            return cls(path)
+        record: dict[str, Any] = read_json(path)
+        copies = [Copy(**copy | {"destination": Destination(**copy["destination"])}) for copy in record["copies"]]
+        histograms = {int(step): found for step, found in record["histograms"].items()}
+        return cls(path, record["id"], record["identity"], copies, histograms)
+
+    def save(self) -> None:
+        write_json(self.path, {key: value for key, value in asdict(self).items() if key != "path"})
+
+    def copy_for(self, destination: Destination, version: str) -> Copy | None:
+        return next((c for c in self.copies if c.version == version and c.destination.serves(destination)), None)
+
+    def offline_folder(self, copy: Copy) -> Path:
+        return Path(os.path.normpath(self.path.parent / copy.address))
+
+    def note_online(self, destination: Destination, version: str, url: str) -> None:
+        """An offline run for the same project goes: syncing it now would send its rows again."""
+        for copy in self.copies:
+            if not copy.destination.server and destination.serves(copy.destination):
+                folder = self.offline_folder(copy)
+                shutil.rmtree(folder.parent / self._offline_name(copy.destination), ignore_errors=True)
+        self.copies = [c for c in self.copies if not destination.serves(c.destination)]
+        self.copies.append(Copy(destination, version, url))
+        self.save()
+
+    def note_offline(self, destination: Destination, version: str, written: Path, root: Path) -> None:
+        """Copy the run that W&B has `written` to `root`. The .wandb file comes last: sync sees all of a run or none."""
+        folder = root / WANDB / self._offline_name(destination)
+        shutil.rmtree(folder, ignore_errors=True)
+        for file in [*filter(Path.is_file, (written / "files").rglob("*")), *written.glob("*.wandb")]:
+            write_bytes(folder / file.relative_to(written), file.read_bytes())
+        self.copies = [copy for copy in self.copies if copy.destination != destination]
+        self.copies.append(Copy(destination, version, os.path.relpath(folder, self.path.parent)))
+        self.save()
+
+    def _offline_name(self, destination: Destination) -> str:
+        return f"offline-run-{digest(asdict(destination))[:8]}-{self.id}"

@@ -1,0 +1,230 @@
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import bench.report
+import bench.study
+import bench.train
+from bench.errors import InputError
+from bench.reporting.answer import answer
+from bench.reporting.wandb_contents import contents_of
+from bench.reporting.wandb_privacy import private_config, private_text
+from bench.reporting.wandb_upload import upload
+from bench.results import load_study
+from bench.settings import Logger
+
+LOGGER = Logger(None, "adagrad-bench")
+
+
+def nodes(tree):
+    if isinstance(tree, dict):
+        yield tree
+    for child in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
+        yield from nodes(child)
+
+
+def spec_of(server):
+    (report,) = server.reports.values()
+    return json.loads(report["spec"])
+
+
+def check_panels(spec, runs):
+    """Every run, metric, table and column that a panel names is on the server. Returns what the panels show."""
+    shown = []
+    for grid in (node["metadata"] for node in nodes(spec) if node.get("type") == "panel-grid"):
+        filters = [node for node in nodes(grid["runSets"]) if node.get("op") == "IN"]
+        assert [node["key"] for node in filters] == [{"section": "run", "name": "name"}] * len(grid["runSets"])
+        chosen = [runs[key] for node in filters for key in node["value"]]
+        for key in (key for each in grid["runSets"] for key in each["grouping"]):
+            name = key["name"].removesuffix(".value")
+            assert all(run.config[name] if key["section"] == "config" else run.about[f"{name}Name"] for run in chosen)
+        for panel in grid["panelBankSectionConfig"]["panels"]:
+            config = panel["config"]
+            if panel["viewType"] == "Run History Line Plot":
+                (name,) = config["metrics"]
+                assert all(any(name in row and config["xAxis"] in row for row in run.history) for run in chosen)
+            elif panel["viewType"] == "Vega2":
+                (name,) = [node["value"] for node in nodes(config) if node.get("name") == "tableKey"]
+                assert set(config["fieldSettings"].values()) <= set(chosen[0].table(name)[0])
+            else:
+                name = config["panel2Config"]["exp"]["fromOp"]["inputs"]["key"]["val"]
+                assert chosen[0].table(name)
+            shown.append(name)
+    return shown
+
+
+def comparison_runs(runs):
+    return {key: run for key, run in runs.items() if run.about["jobType"] != "overview"}
+
+
+def check_study(folder, runs):
+    """Each comparison run is there once, with its rows. Returns the overview run."""
+    study = load_study(folder)
+    (overview,) = [run for run in runs.values() if run.about["jobType"] == "overview"]
+    assert len(runs) == study.outcomes["folder"].nunique() + 1
+    for sent, row in zip(overview.table("outcomes"), study.outcomes.to_dict("records"), strict=True):
+        run, metrics = runs[sent["wandb_run"]], study.run(row["folder"]).metrics
+        assert [(r["step"], r["loss"]) for r in run.history] == list(zip(metrics["step"], metrics["loss"], strict=True))
+        assert (run.config["seed"], run.config["optimizer"], run.exit_code) == (row["seed"], row["optimizer"], 0)
+        assert run.about["groupName"] == f"tiny: {sent['condition']}"
+    assert [row["loss"] for row in overview.table("tuning")] == list(study.tuning["loss"])
+    return overview
+
+
+def test_study_is_sent_once_with_a_report_of_what_exists(study, online, capsys):
+    words, folder = study
+    bench.study.main([*words, "logger=wandb"])
+    overview, spec, stored = check_study(folder, online.runs_in()), spec_of(online), load_study(folder)
+    tables = ["headline_ratio", "headline_speedup", "conditions", "ranking", "tuning"]
+    assert check_panels(spec, online.runs_in()) == [*tables, *["loss", "grad/l1", "grad/phi"] * 2]
+    headline = stored.conditions[stored.conditions["rule"] == "loss"]
+    points = [(row["log₂ predicted ratio"], row["log₂ ‖∇F‖₁ ratio"]) for row in overview.table("headline_ratio")]
+    np.testing.assert_allclose(2 ** np.array(points), headline[["predicted", "ratio"]])
+    assert set(answer(stored)) <= {node.get("text") for node in nodes(spec)}
+    assert f"/adagrad-bench/reports/report--{next(iter(online.reports))}" in capsys.readouterr().out
+
+    assert "confidential" in stored.conditions["condition"][0]
+    assert len({run.about["groupName"] for run in comparison_runs(online.runs_in()).values()}) == 2
+    for secret in (b"confidential", b"secret", b"second.txt", str(folder.parent).encode()):
+        assert secret not in b"".join(online.received)
+
+    online.operations.clear()
+    bench.report.main([f"out={folder}", "logger=wandb"])
+    assert not {"UpsertBucket", "files", "upload"} & set(online.operations)
+    assert (online.operations.count("upsertView"), len(online.reports)) == (1, 1)
+
+    before = set(online.runs_in())
+    online.received.clear()
+    bench.study.main([*words, "seeds.compare=3", "logger=wandb"])
+    check_study(folder, online.runs_in())
+    check_panels(spec_of(online), online.runs_in())
+    touched = {key for key in online.runs_in() if any(f"{key}/file_stream".encode() in r for r in online.received)}
+    assert [online.runs_in()[key] for key in touched & before] == [overview]
+    assert {online.runs_in()[key].config["seed"] for key in touched - before} == {2}
+
+
+def test_killed_upload_is_completed_and_not_doubled(study, online):
+    _, folder = study
+
+    def kill_half_way(operation, body):
+        if sum(bool(run.history) for run in list(online.runs.values())) >= 3 and b"wandb-history" in body:
+            for child in psutil.Process().children():
+                if "bench.reporting.wandb_client" in child.cmdline():
+                    for process in (*child.children(), child):
+                        process.kill()
+            return "silence"
+        return None
+
+    online.fault = kill_half_way
+    with pytest.raises(InputError, match=r"W&B failed.*Run the same command"):
+        bench.report.main([f"out={folder}", "logger=wandb"])
+    sent = [run for run in online.runs.values() if run.history]
+    assert 3 <= len(sent) < load_study(folder).outcomes["folder"].nunique()
+    for run in sent:
+        if run.exit_code is None:
+            del run.history[1:]  # as if the kill had come between two batches of rows
+    online.fault = lambda *_: None
+    upload(folder, LOGGER)
+    check_study(folder, online.runs_in())
+
+
+def test_offline_study_is_written_once_and_syncs_whole(study, online, offline_runs, monkeypatch):
+    _, folder = study
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    upload(folder, LOGGER)
+    _, sync, report = upload(folder, LOGGER)
+    assert len(offline_runs(folder)) == load_study(folder).outcomes["folder"].nunique() + 1
+    assert "Report needs a server" in report
+    assert not online.received
+
+    monkeypatch.setenv("WANDB_MODE", "online")
+    settings, _, paths = sync.partition("with: ")[2].partition(" wandb sync ")
+    environment = os.environ | dict(word.split("=") for word in settings.split())
+    command = [sys.executable, "-m", "wandb", "sync", *shlex.split(paths)]
+    subprocess.run(command, env=environment, cwd=folder, check=True, capture_output=True, timeout=300)
+    check_study(folder, online.runs_in())
+    for path in (folder.parent, Path(sys.prefix), "confidential"):
+        assert str(path).encode() not in b"".join(online.received)
+
+    upload(folder, LOGGER)
+    check_study(folder, online.runs_in())
+    assert not offline_runs(folder)
+
+
+def test_each_project_gets_its_own_runs_and_one_report(tmp_path, online):
+    tiny = ["model=linear", "data.subset=40", "steps=2", "probes=off", "device=cpu", f"out={tmp_path}"]
+    bench.train.main(["-m", "seed=0,1", *tiny, "logger=wandb"])
+    online.operations.clear()
+    upload(tmp_path, Logger("default-team", "adagrad-bench"))
+    assert "UpsertBucket" not in online.operations
+    assert check_panels(spec_of(online), online.runs_in()) == ["loss", "test/loss", "test/accuracy"]
+
+    online.reports.clear()  # deleted in W&B
+    upload(tmp_path, LOGGER)
+    receipt = json.loads((tmp_path / "wandb/report.json").read_text())
+    (tmp_path / "wandb/report.json").write_text(json.dumps(receipt | {"copies": []}))  # killed just after the save
+    upload(tmp_path, LOGGER)
+    assert len(online.reports) == 1
+
+    upload(tmp_path, Logger("other-team", "other"))
+    for runs in (online.runs_in(), online.runs_in("other", "other-team")):
+        assert [run.steps for run in runs.values()] == [[0, 1, 2]] * 2
+        assert len({run.about["groupName"] for run in runs.values()}) == 1
+    assert sorted(report["projectName"] for report in online.reports.values()) == ["adagrad-bench", "other"]
+
+
+def test_study_needs_its_key_before_training_and_survives_a_dead_server(study, tmp_path, online, monkeypatch, capsys):
+    words, _ = study
+    online.fault = lambda *_: 401
+    bench.study.main([*words, "logger=wandb"])
+    assert "Warning: W&B failed" in capsys.readouterr().err
+    monkeypatch.delenv("WANDB_API_KEY")
+    with pytest.raises(InputError, match="no API key"):
+        bench.study.main([*words, f"out={tmp_path / 'new'}", "logger=wandb"])
+    assert not (tmp_path / "new").exists()
+
+
+def test_defeats_and_unpredicted_pairs_stay_in_view(study):
+    _, folder = study
+    table = load_study(folder).conditions
+    first = table["condition"] == table["condition"][0]
+    table.loc[first, ["ratio", "speedup"]] = np.inf
+    table.loc[~first, "predicted"] = np.nan
+    table.to_csv(folder / "conditions.csv", index=False)
+    contents = contents_of(folder)
+    tables = contents.parcels[-1].contents(contents.parcels[-1].heading).tables
+    assert [(chart.kind, len(tables[chart.table].rows)) for chart in contents.sections[1].charts] == [("bar", 1)]
+    assert tables["conditions"].rows[0][tables["conditions"].columns.index("ratio")] == "inf"
+    json.dumps([table.rows for table in tables.values()], allow_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "kept"),
+    [
+        ("corpus data.path=my secret.txt batch_size=4 / plain", ("corpus data.path=", " batch_size=4 / plain")),
+        ("data.root=secret", ("data.root=", "")),
+        ("optim.state=secret/warm.pt", ("optim.state=", "")),
+        ("on /home/secret/a.txt / rotated", ("on ", " / rotated")),
+        (r"on C:\secret\a.txt", ("on ", "")),
+    ],
+)
+def test_a_path_in_a_name_is_hidden_and_the_rest_stays(name, kept):
+    hidden = private_text(name)
+    assert "secret" not in hidden
+    assert (hidden[: len(kept[0])], hidden[len(kept[0]) + len("path-123456") :]) == kept
+    assert hidden != private_text(name.replace("secret", "other"))
+
+
+def test_only_paths_are_hidden_in_a_config():
+    config = {"model": {"_target_": "my.build", "weights_file": "secret.pt", "shards": ["~/secret"], "width": 3}}
+    hidden = private_config(config)["model"]
+    assert "secret" not in str(hidden)
+    assert (hidden["_target_"], hidden["width"]) == ("my.build", 3)
+    assert private_text("cnn batch_size=32 / plain: test/loss") == "cnn batch_size=32 / plain: test/loss"
