@@ -8,6 +8,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from bench.cli import studies
 from bench.cli.study_request import StudyRequest
 from bench.cli.summary import terminal
+from bench.cli.uploads import require_key
 from bench.experiment import local, slurm_client
 from bench.experiment.arms import Bench
 from bench.experiment.design import LocalLauncher
@@ -27,6 +28,8 @@ def submit(request: StudyRequest, launcher: SlurmLauncher) -> None:
     if request.dry_run:
         _print_scripts(_plan(request, launcher, limit)[1])
         return
+    if request.output.logger:
+        require_key(request.output.logger)
     with folder.locked():
         submission, jobs = _plan(request, launcher, limit)
         if request.output.overwrite:  # nothing is discarded for a job that the cluster will refuse

@@ -43,7 +43,7 @@ def slurm_launcher(config: Config) -> SlurmLauncher:
 
 
 def _options(group: str, config: Config, allowed: tuple[str, ...] = ()) -> Options:
-    options = {}
+    options: Options = {}
     for word, value in typed(f"launcher.{group}", config[group], dict[str, Any]).items():
         key, name = f"launcher.{group}.{word}", word.replace("_", "-")
         if not re.fullmatch(r"[a-z][a-z0-9-]+", name):

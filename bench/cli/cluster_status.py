@@ -37,12 +37,13 @@ def _cells(standing: Standing) -> list[str]:
 
 
 def _report(folder: StudyFolder, queue: Queue) -> str:
-    """The last report's job, unless it or something after it has written the page."""
+    """The page, unless the last report's job has yet to write it, or has failed since it was written."""
     page = folder.path / REPORT
     if last := next((job for job in reversed(queue.jobs) if not job.claims), None):
-        standing = queue.standing(last, None)
-        written = page.exists() and page.stat().st_mtime >= last.script.stat().st_mtime
-        if standing.state in ("running", "pending") or not written:
+        standing, written = queue.standing(last, None), page.stat().st_mtime if page.exists() else 0
+        log = last.log(None)
+        refused = log.exists() and log.stat().st_mtime >= written and _last_line(log).startswith("Error:")  # an upload
+        if standing.state in ("running", "pending") or written < last.script.stat().st_mtime or refused:
             return "  ".join(filter(None, _cells(standing)))
     return str(page) if page.exists() else ""
 

@@ -84,7 +84,7 @@ def standings(folder: StudyFolder, queue: Queue) -> dict[str, Standing]:
         if not (absent := [record for record in records if not folder.has_record(record)]):
             found[condition["name"]] = Standing("done")
         elif here:  # a record's name is its family's with a suffix
-            begun = any((folder.path / RUNS / record.rpartition("-")[0]).exists() for record in records)
+            begun = any((folder.path / RUNS / record.rpartition("-")[0]).exists() for record in absent)
             found[condition["name"]] = Standing("running" if begun else "pending")
         else:
             attempts = [queue.standing(*owner) for record in absent for owner in owners.get(record, [])]

@@ -1,0 +1,180 @@
+"""Submitting to a real cluster. Most tasks here are held, or end in their set-up lines, so no Python starts."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench.cli import cluster_task
+from bench.engine import assembly
+from bench.errors import InputError
+from bench.experiment.slurm_script import Script
+from bench.plugins import source_fingerprint
+
+HELD = "launcher=slurm", "out=out", "launcher.options.hold=true"
+OPTIMIZER = "import torch\n\nclass Mine(torch.optim.SGD):\n    pass\n"
+
+
+def ids(printed):
+    return re.findall(r"Submitted job (\d+)", printed)
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def test_the_cap_holds_across_arrays_and_the_report_follows_failures(cluster, command, tiny, tmp_path):
+    # Each job stays until the test has seen that the scheduler, with three slots free, starts no other beside it.
+    setup = 'echo $SLURM_JOB_NAME >>started; until rm go 2>/dev/null; do sleep 0.1; done; echo "no luck"; exit 1'
+    words = [*tiny, "launcher=slurm", "out=out", "launcher.max_running=1", f"launcher.setup={setup}"]
+    assert len(ids(command(*words))) == 3
+    started = tmp_path / "started"
+    for count in range(1, 6):
+        cluster.until(lambda: started.exists() and len(started.read_text().split()) >= count)  # noqa: B023
+        later = cluster.run("sbatch", "--parsable", "--output=/dev/null", "--wrap=true").strip()
+        cluster.until(lambda: later not in cluster.states())  # noqa: B023
+        assert list(cluster.states().values()).count("RUNNING") == 1
+        if count == 2:
+            assert "1 running, 2 pending, 1 failed." in command(*words, "status=true")
+        (tmp_path / "go").touch()
+    cluster.drain()
+    assert ["report" in name for name in started.read_text().split()] == [False] * 4 + [True]
+    status = command(*words, "status=true")
+    assert "4 failed." in status
+    assert status.count("ends: no luck") == 4
+    assert re.search(r"Report: failed .*out/slurm/003/report\.log", status)
+
+
+def test_submitting_again_doubles_nothing(cluster, command, tiny, monkeypatch):
+    first, second, report = ids(command(*tiny, *HELD))
+    before = cluster.states()
+    assert len(before) == 5
+    with monkeypatch.context() as patch:
+        patch.setenv("SQUEUE_PARTITION", "other")
+        assert "Already queued or running: 4 tasks" in command(*tiny, *HELD)
+    assert cluster.states() == before
+
+    cluster.run("scancel", f"{first}_1")
+    assert "3 pending, 1 missing." in command(*tiny, *HELD, "status=true")
+    assert re.findall(r"batch_size=(\d+)", command(*tiny, *HELD, "dry_run=true")) == ["4"]
+    third, new_report = ids(command(*tiny, *HELD))
+    assert set(cluster.states()) == {f"{first}_0", f"{first}_2", f"{second}_0", f"{third}_0", new_report}
+    assert {first, second, third} <= set(re.findall(r"afterany:(\d+)", cluster.field(new_report, "Dependency")))
+    assert cluster.field(third, "Dependency") == "(null)"
+    assert cluster.field(report, "State") == "CANCELLED"
+
+
+def test_tasks_that_would_share_runs_take_turns(cluster, command, tiny):
+    first, _ = ids(command(*tiny, *HELD, "batch_size=2"))
+    other, _ = ids(command(*tiny, *HELD, "batch_size=4"))
+    more_seeds, _ = ids(command(*tiny, *HELD, "batch_size=2", "seeds.compare=3"))
+    assert cluster.field(other, "Dependency") == "(null)"
+    assert re.findall(r"afterany:(\d+)", cluster.field(more_seeds, "Dependency")) == [first]
+
+
+def test_nothing_else_writes_a_study_with_queued_tasks(cluster, command, tiny):
+    command(*tiny, *HELD)
+    before = files("out")
+    for words in ([*HELD, "overwrite=true"], ["out=out", "overwrite=true"], ["out=out"]):
+        with pytest.raises(InputError, match="queued or running") as refusal:
+            command(*tiny, *words)
+    assert files("out") == before
+    cluster.run(*str(refusal.value).rpartition(": ")[2].split())
+    assert not cluster.states()
+
+
+def test_overwrite_discards_once_and_only_for_jobs_that_slurm_takes(cluster, command, tiny):
+    words = [*tiny, "batch_size=2"]
+    command(*words, "out=out", "launcher.workers=1")
+    assert not ids(command(*words, *HELD))
+    before = files("out")
+    with pytest.raises(InputError, match=r"sbatch failed: .*partition"):
+        command(*words, *HELD, "overwrite=true", "launcher.partition=nowhere")
+    assert files("out") == before
+
+    command(*words, *HELD, "overwrite=true")
+    assert not files("out/arms")
+    cluster_task.main(["out/slurm/001", "0"])
+    written = {path: path.stat().st_mtime_ns for path in files("out/runs")}
+    cluster_task.main(["out/slurm/001", "0"])
+    assert len(files("out/arms")) == 2
+    assert {path: path.stat().st_mtime_ns for path in files("out/runs")} == written
+
+
+@pytest.mark.parametrize(
+    "word", ["partition=nowhere", "options.no-such-option=1", "options.constraint=no-such-feature"]
+)
+def test_a_refusal_is_one_line_and_claims_nothing(cluster, command, tiny, word):
+    with pytest.raises(InputError, match=r"^sbatch failed: .*\. Check the launcher's keys\.$"):
+        command(*tiny, *HELD, f"launcher.{word}")
+    assert "4 missing." in command(*tiny, *HELD, "status=true")
+    assert len(ids(command(*tiny, *HELD))) == 3
+
+
+def test_a_refused_report_can_be_submitted_alone(cluster, command, tiny):
+    with pytest.raises(InputError, match="sbatch failed"):
+        command(*tiny, *HELD, "launcher.report_options.partition=nowhere")
+    (report,) = ids(command(*tiny, *HELD, "launcher.report_options.partition=other"))
+    assert cluster.field(report, "Partition") == "other"
+    assert len(cluster.states()) == 5
+
+
+def test_keys_outrank_the_environment_and_keep_their_text(cluster, command, tiny, monkeypatch):
+    monkeypatch.setenv("SBATCH_PARTITION", "main")
+    comment = "a 'b' \"c\" $(d) #e %j \\ \n#SBATCH --nice"
+    *_, report = ids(command(*tiny, *HELD, "launcher.partition=other", f"launcher.options.comment={comment}"))
+    assert cluster.field(report, "Partition") == "other"
+    assert cluster.field(report, "Comment") == comment
+
+
+@pytest.mark.parametrize("text", ["a b", "it's", '"q" --nice', "$HOME `x`", "#a", "a\\b\\", "a\tb é"])
+def test_sbatch_reads_a_script_line_back_as_the_same_text(cluster, text):
+    script = Script({"hold": True, "comment": text}, {}, [], ["this"]).text()
+    job = subprocess.run(["sbatch", "--parsable"], input=script, text=True, capture_output=True, check=True).stdout
+    assert cluster.field(job.strip(), "Comment") == text
+
+
+def test_a_task_does_the_study_as_it_was_submitted(cluster, command, tiny):
+    command(*tiny, *HELD)
+    command(*tiny, "out=here", "launcher.workers=1")
+    Path("tiny.yaml").write_text("workloads: {other: model=mlp}")
+    cluster_task.main(["out/slurm/002", "0"])
+    done = {path.name for path in files("out/arms")}
+    assert len(done) == 2
+    assert done < {path.name for path in files("here/arms")}
+
+
+@pytest.mark.parametrize("edited", ["edited_optimizer.py", "corpus.txt"])
+def test_a_task_refuses_data_or_code_that_changed(cluster, command, monkeypatch, tmp_path, edited):
+    def forget():  # as a new process would
+        for function in (source_fingerprint, assembly.load_data, assembly._fingerprint):
+            function.cache_clear()
+
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "edited_optimizer", raising=False)
+    Path("edited_optimizer.py").write_text(OPTIMIZER)
+    Path("corpus.txt").write_text("the quick brown fox\n" * 200)
+    Path("mine.yaml").write_text(
+        "workloads: {text: model=gpt model.layers=1 model.width=8 data=text data.path=corpus.txt data.context=8}\n"
+        "optimizers: {sgd: optim=sgd, mine: optim=custom optim._target_=edited_optimizer.Mine}\n"
+    )
+    forget()
+    command("study=mine.yaml", *HELD)
+    Path(edited).write_text(Path(edited).read_text() + "edit = 1\n" * 9)
+    forget()
+    with pytest.raises(InputError, match="has changed since the study was submitted"):
+        cluster_task.main(["out/slurm/001", "0"])
+    assert not Path("out/runs").exists()
+
+
+def test_status_shows_an_upload_that_failed_after_the_page_was_written(cluster, command, tiny):
+    setup = 'touch out/report.html; echo "Error: W&B is away."; exit 2'
+    command(*tiny, "launcher=slurm", "out=out", "batch_size=2", f"launcher.setup={setup}")
+    cluster.drain()
+    assert re.search(r"Report: failed .*report\.log", command("out=out", "status=true"))
+    later = Path("out/slurm/002/report.log").stat().st_mtime + 1
+    os.utime("out/report.html", (later, later))
+    assert "Report: out/report.html" in command("out=out", "status=true")
