@@ -1,11 +1,11 @@
 """A study's answer in plain words, from its verdict and its tables."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import pandas as pd
 
+from bench.reporting.table import Row
 from bench.reporting.wording import HYPOTHESES, OUTCOMES, counted, interval, listed
 from bench.results.study import Study
 
@@ -17,7 +17,7 @@ def answer(study: Study) -> list[str]:
     total = len(study.manifest["conditions"])
     if not (finished := study.outcomes["condition"].nunique()):
         return [f"There is no answer yet: 0 of {counted(total, 'condition')} finished."]
-    verdicts, ranking = list(_verdicts(study)), list(_ranking(study))
+    verdicts, ranking = [*_verdicts(study), *_winners(study)], list(_ranking(study))
     headline, *rest = [*verdicts, *ranking] if asks_about_the_paper(study) else [*ranking, *verdicts]
     if finished < total:
         headline = f"So far, with {finished} of {total} conditions finished: {headline}"
@@ -37,6 +37,9 @@ def _verdicts(study: Study) -> Iterator[str]:
     verdict = study.verdict
     if not {"sgd", "adagrad"} <= methods(study):
         return
+    if not any(condition["judged"] for condition in study.manifest["conditions"]):
+        yield "This study shows its workloads beside the paper's prediction, and leaves them all out of a verdict."
+        return
     workloads = max(verdict["h1"][outcome]["workloads"] for outcome in OUTCOMES)
     if workloads < LEAST_WORKLOADS:
         yield (
@@ -49,7 +52,7 @@ def _verdicts(study: Study) -> Iterator[str]:
     yield _rules(verdict)
 
 
-def _headline(verdict: Mapping[str, Any]) -> str:
+def _headline(verdict: Row) -> str:
     """H1 and H2 test the paper. H3 is not its claim."""
     places = {"h1": "across workloads", "h2": "under a change of basis"}
     words = {verdict[name][outcome]["verdict"] for name in places for outcome in OUTCOMES}
@@ -64,23 +67,23 @@ def _headline(verdict: Mapping[str, Any]) -> str:
     return f"{opening}: " + "; ".join(f"{place} it is {_words(verdict[name])}" for name, place in places.items()) + "."
 
 
-def _words(found: Mapping[str, Any]) -> str:
+def _words(found: Row) -> str:
     if len(words := {found[outcome]["verdict"] for outcome in OUTCOMES}) == 1:
         return words.pop()
     return " but ".join(f"{found[outcome]['verdict']} for the {label}" for outcome, label in OUTCOMES.items())
 
 
-def _hypothesis(name: str, found: Mapping[str, Any]) -> str:
-    claim = f"{name.upper()}, that {HYPOTHESES[name]}"
+def _hypothesis(name: str, found: Row) -> str:
+    claim = f"It says that {HYPOTHESES[name]}."
     if any(found[outcome]["p"] is None for outcome in OUTCOMES):
         needs = {"h2": "two bases", "h3": "AdaGrad-Norm and the plain basis"}.get(name, "predictions")
-        return f"{claim}, is untested: it needs workloads with {needs}."
+        return f"{name.upper()} is untested: it needs workloads with {needs}. {claim}"
     agree = len({found[outcome]["verdict"] for outcome in OUTCOMES}) == 1
-    result = f"{claim}, is {_words(found)} ({counted(found['ratio']['workloads'], 'workload')})."
-    return result if agree else f"{result} The outcomes disagree."
+    result = f"{name.upper()} is {_words(found)}, on {counted(found['ratio']['workloads'], 'workload')}"
+    return f"{result}. {claim}" if agree else f"{result}: the outcomes disagree. {claim}"
 
 
-def _rules(verdict: Mapping[str, Any]) -> str:
+def _rules(verdict: Row) -> str:
     changes = []
     for rule, found in verdict["rules"].items():
         if changed := [name for name in HYPOTHESES if _words(found[name]) != _words(verdict[name])]:
@@ -89,6 +92,20 @@ def _rules(verdict: Mapping[str, Any]) -> str:
     if changes:
         return f"These verdicts tune for the final loss, and the tuning rules disagree. {' '.join(changes)}"
     return f"The tuning rules ({', '.join(verdict['rules'])}) agree on every verdict."
+
+
+def _winners(study: Study) -> Iterator[str]:
+    """Over all conditions, judged or not. A winner is clear if the interval excludes 1."""
+    table = study.conditions
+    covered = table[(table["rule"] == "loss") & table["predicted"].notna()]
+    for (baseline, challenger), rows in covered.groupby(["baseline", "challenger"], sort=False):
+        scores, favoured = [], rows["predicted"] > 1
+        for outcome, label in OUTCOMES.items():
+            ahead, behind = rows[f"{outcome}_low"] > 1, rows[f"{outcome}_high"] < 1
+            if clear := (ahead | behind).sum():
+                scores.append(f"{(ahead & favoured | behind & ~favoured).sum()} of {clear} conditions for the {label}")
+        if scores:
+            yield f"Where {challenger} or {baseline} clearly wins, the prediction names the winner in {listed(scores)}."
 
 
 def _ranking(study: Study) -> Iterator[str]:
@@ -110,7 +127,7 @@ def _ranking(study: Study) -> Iterator[str]:
             yield _against(row, baseline, compared[compared["challenger"] == row["optimizer"]])
 
 
-def _margin(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
+def _margin(first: Row, second: Row) -> str:
     if first["defeats"] < second["defeats"]:
         return f", with {counted(first['defeats'], 'defeat')} to {second['defeats']} for {second['optimizer']}"
     if first["speedup_low"] > second["speedup_high"]:
@@ -118,7 +135,7 @@ def _margin(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
     return f" in steps to a given loss, but not clearly ahead of {second['optimizer']}"
 
 
-def _against(row: Mapping[str, Any], baseline: str, conditions: pd.DataFrame) -> str:
+def _against(row: Row, baseline: str, conditions: pd.DataFrame) -> str:
     """The means of ranking.csv, and the conditions whose interval lies wholly above or below 1."""
     parts = []
     for outcome, label in reversed(OUTCOMES.items()):

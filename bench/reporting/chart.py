@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bench.reporting.style import MARKERS, MUTED, PALETTE
+from bench.reporting.style import INK, MARKERS, MUTED, PALETTE
 
 DASHED, DOTTED = (4.0, 2.5), (1.2, 2.2)
 PANEL, LARGE = (320, 220), (470, 350)  # in the page's pixels
@@ -75,6 +75,9 @@ class Plate:
     @property
     def legend(self) -> dict[str, Look]:
         return {label: look for chart in self.charts for label, look in chart.legend.items()}
+
+
+DIVERGED = Look(INK, "x", 0, size=6)
 
 
 def nth_look(index: int) -> Look:

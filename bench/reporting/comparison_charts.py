@@ -78,7 +78,7 @@ def _scatter(rows: pd.DataFrame, outcome: str, sides: str, predictor: str = "pre
     series = []
     for index, (basis, own) in enumerate(rows.groupby("basis", sort=False)):
         look = replace(nth_look(index), width=0, size=6)
-        series.append(Series([], [], look, basis))
+        series.append(Series([], [], look, str(basis)))
         for judged, part in own.groupby("judged"):
             x, y, low, high = part[[predictor, outcome, f"{outcome}_low", f"{outcome}_high"]].to_numpy(float).T
             figures = zip(part["condition"], map(number, x), map(interval, y, low, high), strict=True)

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from bench.reporting import geometry_charts as geometry
-from bench.reporting.chart import DASHED, DOTTED, Axis, Chart, Look, Series, over_seeds
+from bench.reporting.chart import DASHED, DIVERGED, DOTTED, Axis, Chart, Look, Series, over_seeds
 from bench.reporting.comparison_charts import optimizer_looks
 from bench.reporting.style import INK
 from bench.results.study import Study
 
-DIVERGED, CHOSEN = Look(INK, "x", 0, size=6), Look(INK, "o", 0, size=11, hollow=True)
+CHOSEN = Look(INK, "o", 0, size=11, hollow=True)
 CURVES = {"loss": "Loss F", "grad/l1": "‖∇F‖₁", "grad/phi": "Gradient density φ(∇F)"}
 SENSITIVITY = {"loss": "final loss", "gradient": "time-averaged ‖∇F‖₁"}
 RULE_DASHES = {"loss": (), "gradient": DASHED}
@@ -42,7 +42,7 @@ def condition_charts(study: Study) -> Iterator[tuple[str, list[Chart]]]:
 
 
 def _columns(table: pd.DataFrame) -> Columns:
-    return {name: column.to_numpy() for name, column in table.items()}
+    return {str(name): column.to_numpy() for name, column in table.items()}
 
 
 def _where(table: Columns, kept: np.ndarray) -> Columns:

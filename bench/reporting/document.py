@@ -126,6 +126,6 @@ def _shape(marker: str, size: float) -> str:
         outline(marker),
         {Outline.MOVETO: "m{:g} {:g}", Outline.LINETO: "l{:g} {:g}", Outline.CLOSEPOLY: "z"},
     )
-    moves = np.diff((path.vertices * [size, -size]).round(1), axis=0, prepend=0).round(1)
-    codes = [Outline.MOVETO, Outline.LINETO] if path.codes is None else path.codes
+    moves = np.diff(np.multiply(path.vertices, [size, -size]).round(1), axis=0, prepend=0).round(1)
+    codes = [Outline.MOVETO, Outline.LINETO] if path.codes is None else np.asarray(path.codes).tolist()
     return "".join(commands[code].format(*move) for code, move in zip(codes, moves, strict=True))

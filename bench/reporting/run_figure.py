@@ -1,12 +1,13 @@
 """The one figure of a run."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from bench.reporting import geometry_charts as geometry
-from bench.reporting.chart import DASHED, Axis, Chart, Look, Plate
+from bench.reporting.chart import DASHED, DIVERGED, Axis, Chart, Look, Plate, Series
 from bench.reporting.scene import lay_out
 from bench.reporting.sheet import sheet
 from bench.reporting.style import BLUE, GREEN, VERMILION, render, styled
@@ -39,6 +40,8 @@ def run_charts(run: Run) -> list[Chart]:
         "curvature/lambda_max": ("λ = ‖H‖₂", Look(GREEN, "D", size=2.5)),
     }
     loss = geometry.over_time("Loss", log, metrics, {"loss": ("training, F", TRAINING), "test/loss": ("test", TEST)})
+    if _diverged(run):
+        loss = replace(loss, series=[*loss.series, Series([metrics["step"].max()], [np.inf], DIVERGED, "diverged")])
     others = [
         geometry.over_time("Accuracy", Axis(scale="percent"), metrics, {"test/accuracy": ("test", TEST)}),
         geometry.over_time("Gradient and noise", log, metrics, norms),
@@ -49,6 +52,10 @@ def run_charts(run: Run) -> list[Chart]:
         geometry.by_layer(run.layers),
     ]
     return [loss, *(chart for chart in others if not chart.empty)]
+
+
+def _diverged(run: Run) -> bool:
+    return run.summary is not None and run.summary["status"] == "diverged"
 
 
 def _profiles(run: Run) -> geometry.Profiles:
@@ -66,7 +73,7 @@ def _profiles(run: Run) -> geometry.Profiles:
 def _heading(run: Run) -> tuple[str, str]:
     config, last, summary = run.config, run.metrics.iloc[-1], run.summary or {}
     title = "{model} on {data}, {optim}".format(**config["choices"])
-    if summary.get("status") == "diverged":
+    if _diverged(run):
         title += f": diverged by step {last['step']:,.0f}"
     facts = [f"d = {summary['d']:,}"] if summary else []
     facts += [f"step size {lr:g}"] if (lr := config["optim"]["lr"]) else []

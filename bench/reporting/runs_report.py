@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bench.reporting.chart import Axis, Chart, Plate, Series, nth_look, over_seeds
-from bench.reporting.condition_charts import DIVERGED
+from bench.reporting.chart import DIVERGED, Axis, Chart, Plate, Series, nth_look, over_seeds
 from bench.reporting.document import Document
 from bench.reporting.geometry_charts import STEPS
 from bench.reporting.style import styled
@@ -121,8 +120,8 @@ def _charts(groups: Mapping[str, Sequence[Run]]) -> Iterator[Chart]:
         series = []
         for index, (label, runs) in enumerate(groups.items()):
             look = replace(nth_look(index), size=3.5)
-            if metric in (table := joined.get(label, {})):
-                series.append(over_seeds(table["step"], table[metric], look, label))
+            if metric in joined.get(label, ()):
+                series.append(over_seeds(joined[label]["step"], joined[label][metric], look, label))
             if metric == "loss" and (ends := [r.metrics["step"].max() for r in runs if _status(r) == "diverged"]):
                 cross = replace(DIVERGED, colour=look.colour)
                 series.append(Series(ends, [np.inf] * len(ends), cross, "" if label in joined else label))

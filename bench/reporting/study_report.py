@@ -34,7 +34,7 @@ def write_study_report(study: Study) -> Path:
         for headline in by_rule["loss"]["predicted" if paper_first else "ranking"][:1]:
             document.headline(headline)
         sections = _sections(study, document)
-        judged = {"sgd", "adagrad"} <= methods(study) and bool(sections)
+        judged = {"sgd", "adagrad"} <= methods(study) and any(study.conditions["judged"])
         return document.finish(
             "study.html.j2",
             name=study.manifest["name"],

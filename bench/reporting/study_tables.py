@@ -68,7 +68,7 @@ def predictors(study: Study) -> Table:
     for row in _records(study.predictors):
         key = f"{row['outcome']}_{row['rule']}"
         columns[key] = Column(key, f"{OUTCOMES[row['outcome']]}, {row['rule']} rule")
-        name = PREDICTORS.get(row["predictor"], row["predictor"])
+        name = PREDICTORS.get(row["predictor"], str(row["predictor"]))
         rows.setdefault(name, {"predictor": name})[key] = row["error"]
     caption = (
         "The predictors, ranked by the first column: the root-mean-square error in the log outcome on a workload that "
@@ -99,7 +99,7 @@ def comparisons(stem: str, table: pd.DataFrame, rule: str) -> Iterator[Table]:
             "ahead. The ‖∇F‖₁ ratio is the product of its two factors. Final losses are means over the seeds that did "
             "not diverge."
         )
-        rows = [{**row, "note": _note(row, own["judged"].any())} for row in _records(own)]
+        rows = [{**row, "note": _note(row, any(own["judged"]))} for row in _records(own)]
         yield Table(f"{stem}-{rule}" + f"-{index}" * (index > 1), caption, [*columns, Column("note", "", "text")], rows)
 
 
@@ -195,4 +195,4 @@ def _note(row: Row, any_judged: bool) -> str:
 
 
 def _records(table: pd.DataFrame) -> list[Row]:
-    return table.to_dict("records")
+    return [*table.to_dict("records")]

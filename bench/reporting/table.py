@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from bench.reporting.wording import ABSENT, interval, number
 
-Row = Mapping[str, Any]
+Row = Mapping[Any, Any]
 FORMATS: dict[str, Callable[..., str]] = {
     "interval": interval,
     "text": str,
@@ -18,6 +18,7 @@ FORMATS: dict[str, Callable[..., str]] = {
     "signed": "{:+.2f}".format,
 }
 LONG = 40  # rows, beyond which LaTeX must break pages
+WIDE = 40  # characters, beyond which a column of text is wrapped
 # Braces keep [ and * from being read as arguments of the \\ before them, and -- or !` from becoming ligatures.
 LATEX = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}
@@ -77,16 +78,39 @@ class Table:
         return [{key: row.get(key) for key in self.keys} for row in self.rows]
 
     def latex(self) -> str:
-        """A tabular for `\\input`, or a longtable. It needs booktabs."""
+        """A tabular for `\\input`, or a longtable, set tight enough for the width of a page. It needs booktabs."""
         columns, kind = self.shown, "longtable" if len(self.rows) > LONG else "tabular"
-        header, *body = (
-            " & ".join(map(latex_text, cells)) + r" \\"
-            for cells in [[c.header for c in columns], *([c.text(row) for c in columns] for row in self.rows)]
-        )
-        alignment = "".join("l" if column.kind == "text" else "r" for column in columns)
-        head = [r"\toprule", header, r"\midrule", *[r"\endhead"] * (kind == "longtable")]
-        lines = [f"% {latex_text(self.caption)}", rf"\begin{{{kind}}}{{{alignment}}}", *head, *body]
-        return "\n".join([*lines, r"\bottomrule", rf"\end{{{kind}}}", ""])
+        header = " & ".join(map(_latex_header, columns))
+        body = [" & ".join(_latex_cell(column, row) for column in columns) + r" \\" for row in self.rows]
+        lines = [
+            f"% {latex_text(self.caption)}",
+            r"\begingroup\footnotesize\setlength{\tabcolsep}{3pt}%",
+            rf"\begin{{{kind}}}{{@{{}}{''.join(map(self._alignment, columns))}@{{}}}}",
+            *(r"\toprule", header + r" \\", r"\midrule" + r"\endhead" * (kind == "longtable")),
+            *body,
+            *(r"\bottomrule", rf"\end{{{kind}}}%", r"\endgroup", ""),
+        ]
+        return "\n".join(lines)
+
+    def _alignment(self, column: Column) -> str:
+        if column.kind != "text":
+            return "r"
+        return "l" if all(len(column.text(row)) <= WIDE for row in self.rows) else r"p{0.3\linewidth}"
+
+
+def _latex_header(column: Column) -> str:
+    """On two lines where the column is narrow."""
+    first, _, last = map(latex_text, column.header.rpartition(" "))
+    stacked = first and column.kind not in ("text", "interval")
+    return rf"\shortstack[r]{{{first}\\{last}}}" if stacked else latex_text(column.header)
+
+
+def _latex_cell(column: Column, row: Row) -> str:
+    text = latex_text(column.text(row))
+    if column.kind == "interval":
+        value, _, bounds = text.partition(" ")
+        return rf"{value} {{\tiny {bounds}}}"
+    return f"$-${text[1:]}" if column.kind != "text" and text != "--" and text.startswith("-") else text
 
 
 def latex_text(text: str) -> str:

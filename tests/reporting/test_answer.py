@@ -67,7 +67,14 @@ def test_it_asks_for_as_many_workloads_as_the_judge(study):
 def test_a_lead_is_claimed_only_as_far_as_the_figures_go(study, low, defeats, ending):
     figures = {"speedup_low": [low, 1, 1], "speedup_high": [3, 1.5, 1], "defeats": [0, defeats, defeats]}
     ranking = study.ranking.query("rule == 'loss'").assign(optimizer=list("abc"), **figures)
-    assert answer(replace(study, ranking=ranking))[1].endswith(ending)
+    (found,) = (text for text in answer(replace(study, ranking=ranking)) if text.startswith("a ranks first"))
+    assert found.endswith(ending)
+
+
+def test_it_counts_the_clear_winners_that_were_predicted(study):
+    table = study.conditions.query("rule == 'loss' and challenger != 'norm'").assign(predicted=[2, 0.5, 0.5, 2])
+    table = table.assign(ratio_low=[1.1, 2, 0.5, 0.5], ratio_high=[2, 3, 0.9, 2], speedup_low=0.5, speedup_high=2)
+    assert answer(replace(study, conditions=table))[1].endswith("winner in 2 of 3 conditions for the ‖∇F‖₁ ratio.")
 
 
 def test_it_counts_the_conditions_whose_interval_excludes_1(study):

@@ -121,10 +121,11 @@ def test_latex_prints_names_as_they_are(reported, tmp_path):
         pytest.skip("there is no pdflatex on PATH")
     table = Table("names", "100%\nsure", [Column("name", "φ̃(L)", "text")], [{"name": name} for name in NAMES * 8])
     body = table.latex() + "\n\n".join(path.read_text(encoding="utf-8") for path in reported.glob("tables/*.tex"))
-    preamble = r"\documentclass{article}\usepackage{booktabs,longtable}\begin{document}"
+    preamble = r"\documentclass{article}\usepackage{booktabs,longtable}\textwidth=6.5in\parindent=0pt\begin{document}"
     (tmp_path / "paper.tex").write_text(f"{preamble}\n{body}\n\\end{{document}}", encoding="utf-8")
     done = subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, input=b"", capture_output=True)
     assert done.returncode == 0, done.stdout.decode(errors="replace")[-1000:]
+    assert b"Overfull \\hbox" not in done.stdout
     assert {"<b>&", "$x$"} <= set(pdf_text((tmp_path / "paper.pdf").read_bytes()).split())
 
 

@@ -40,6 +40,7 @@ def test_a_runs_figure_shows_what_was_measured(tmp_path, words, titles):
     charts = run_charts(run)
     assert [chart.title for chart in charts] == titles
     np.testing.assert_array_equal(charts[0].series[0].y, run.metrics["loss"].dropna())
+    assert ("diverged" in charts[0].legend) == ("optim.lr=1e38" in words)
     pixels = np.array(Image.open(folder / "run.png").convert("RGB"))
     assert (pixels == [0x00, 0x72, 0xB2]).all(-1).any()  # the training loss's colour
 

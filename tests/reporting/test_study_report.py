@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from bench import report
+from bench import study as study_command
 from bench.cli.reports import write_report
 from bench.errors import InputError
 from bench.reporting import comparison_charts
@@ -116,6 +117,22 @@ def test_a_users_own_optimizer_leads_with_the_ranking(copy):
     assert page.ids[:3] == ["answer", "ranking", "figure-ranking-loss"]
     assert "verdicts" not in page.ids
     assert answer(study)[0].startswith(f"{study.ranking['optimizer'][0]} ranks first of 3")
+
+
+def test_a_synthetic_study_has_its_own_figures(tmp_path, parse):
+    words = [
+        "only=[control]",
+        "steps=8",
+        "probes.count=2",
+        "seeds.tune=1",
+        "seeds.compare=2",
+        "grid.size=3",
+        "grid.limit=3",
+    ]
+    page = parse(write_report(study_command.main(["study=synthetic", *words, "device=cpu", f"out={tmp_path}"])))
+    assert "figure-synthetic-dimension" in page.ids
+    assert all(attributes["src"].startswith("data:image/svg") for tag, attributes in page.tags if tag == "img")
+    assert (tmp_path / "figures/synthetic-dimension.pdf").read_bytes().startswith(b"%PDF")
 
 
 def test_a_figure_is_painted_again_only_if_its_data_or_its_file_changed(copy):
