@@ -84,8 +84,8 @@ class Client:
         run = self.runs.get(key) or self._open(update.heading)
         for row in update.rows:
             if (step := int(row["step"])) >= self.next_step[key]:
-                found = update.histograms.get(step, {})
-                histograms = {name: wandb.Histogram(np_histogram=tuple(bins)) for name, bins in found.items()}
+                found: dict[str, Any] = update.histograms.get(step, {})
+                histograms = {name: wandb.Histogram(np_histogram=bins) for name, bins in found.items()}
                 numbers = {name: value for name, value in row.items() if not math.isnan(value)}
                 run.log(numbers | histograms, step=step, commit=True)
                 self.next_step[key] = step + 1
@@ -118,7 +118,7 @@ class Client:
 def _bound(table: Table, name: str, run: wandb.Run) -> wandb.Table:
     """As a file of the run. Otherwise it becomes an artifact, whose offline record is a path on this machine."""
     wandb.Table.MAX_ROWS = wandb.Table.MAX_ARTIFACT_ROWS = max(wandb.Table.MAX_ARTIFACT_ROWS, len(table.rows))
-    bound = wandb.Table(columns=list(table.columns), data=table.rows, allow_mixed_types=True)
+    bound = wandb.Table(columns=list(table.columns), data=list(table.rows), allow_mixed_types=True)
     bound.bind_to_run(run, name, "summary")
     return bound
 
@@ -130,6 +130,7 @@ def serve(requests: BinaryIO, replies: BinaryIO) -> None:
     lanes, parent = [ThreadPoolExecutor(1) for _ in range(LANES + 1)], os.getppid()
 
     def reply(number: int, message: Message) -> None:
+        outcome: tuple[Any, str | None]
         try:
             outcome = client.answer(message), None
         except Exception as error:

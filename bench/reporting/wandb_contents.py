@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from bench.errors import InputError
@@ -96,7 +95,7 @@ def _overview(study: Study, frames: dict[str, pd.DataFrame]) -> Parcel:
     """One run holds the tables, in its summary: there a study that has grown replaces them."""
     receipt, name = Receipt.at(study.folder / STUDY_RECEIPT), study.manifest["name"]
     tables = {
-        key: Table(list(frame), [[_cell(cell) for cell in row] for row in frame.to_dict("split")["data"]])
+        key: Table(list(frame.columns), [[_cell(cell) for cell in row] for row in frame.to_dict("split")["data"]])
         for key, frame in frames.items()
     }
     verdicts = {
@@ -113,8 +112,8 @@ def _headline(conditions: pd.DataFrame) -> tuple[dict[str, pd.DataFrame], list[C
     """W&B's preset charts have linear axes, so the tables hold logarithms."""
     frames, charts = {}, []
     labels = conditions["condition"] + ": " + conditions["challenger"]
-    with np.errstate(divide="ignore"):
-        logs = np.log2(conditions[["predicted", *OUTCOMES]].astype(float)).replace([-np.inf, np.inf], np.nan)
+    figures = conditions[["predicted", *OUTCOMES]].astype(float)
+    logs = figures.where((figures > 0) & (figures < math.inf)).map(math.log2)
     for outcome, words in OUTCOMES.items():
         x, y, key = "log₂ predicted ratio", f"log₂ {words}", f"headline_{outcome}"
         points = pd.DataFrame({"condition": labels, x: logs["predicted"], y: logs[outcome]})

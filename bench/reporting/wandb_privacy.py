@@ -32,7 +32,7 @@ def private_config(value: Any, key: str = "") -> Any:
 
 def private_study(study: Study) -> Study:
     """With the paths gone from its names. The `folder` column stays, for finding the runs: it must not be sent."""
-    tables = {
+    tables: dict[str, Any] = {
         entry.name: table.assign(**{n: table[n].map(private_text) for n in TEXT if n in table and n != "folder"})
         for entry in fields(study)
         if isinstance(table := getattr(study, entry.name), pd.DataFrame)

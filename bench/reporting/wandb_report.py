@@ -3,11 +3,12 @@
 from typing import Any
 
 import wandb
-import wandb_workspaces.reports.v2 as wr
+from wandb_workspaces.reports import v2
 
 from bench.reporting.wandb_messages import Chart, Outline, Section
 from bench.results.uploads import Destination
 
+wr: Any = v2  # it exports its names in a way that type checkers cannot follow
 WIDTH, HEIGHT = 24, 8  # of a row of panels, in W&B's units
 LINEAR = ("test/accuracy",)
 
