@@ -15,7 +15,7 @@ from bench.callbacks.recorder import Reading, Record, Request, Row, keep, read
 from bench.callbacks.subject import Subject
 from bench.errors import InputError
 from bench.results.provenance import versions
-from bench.results.run_folder import METRICS, SUMMARY, RunFolder
+from bench.results.run_folder import METRICS, RunFolder
 
 if TYPE_CHECKING:
     from bench.callbacks.probes import Probe
@@ -139,7 +139,7 @@ class Journal:
                 if folder.occupied and not _begins_with(folder, record.rows):
                     raise InputError(f"{folder.path} holds another run's results. Choose another out=.")
                 folder.write_config({"probes": [type(probe).__name__ for probe in self.probes]})
-                (folder.path / SUMMARY).unlink(missing_ok=True)  # a run that goes on is not done
+                folder.reopen()
             record.folder = folder
 
     def _warn(self, caveats: Sequence[str]) -> None:

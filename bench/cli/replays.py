@@ -7,7 +7,6 @@ from bench import plugins
 from bench.cli.replay_request import ReplayRequest
 from bench.cli.summary import print_table, terminal
 from bench.engine.optimizers import build_optimizer
-from bench.errors import InputError
 from bench.reporting.hard_function import replay_figure
 from bench.reporting.style import render
 from bench.results.files import slug, write_bytes
@@ -31,7 +30,7 @@ def carry_out(request: ReplayRequest) -> Path:
     plan = {"identity": identity, "settings": settings}
     name = slug(f"lower_bound-{request.optim.name}-d{request.dim}-eps{request.eps:g}-{identity[:8]}")
     folder = ReplayFolder(request.out or Path("runs") / name)
-    _refuse_another_run(folder, plan, request.overwrite)
+    folder.require_own(settings, identity, request.overwrite)
     if folder.done and not request.overwrite:
         terminal().print("This replay was already finished. overwrite=true runs it again.")
     else:
@@ -39,7 +38,7 @@ def carry_out(request: ReplayRequest) -> Path:
             lambda x: build_optimizer(request.optim, request.lr, {"x": x}), request.dim, request.eps, request.shape
         )
         with folder.locked():
-            _refuse_another_run(folder, plan, request.overwrite)  # another process may have come first
+            folder.require_own(settings, identity, request.overwrite)  # another process may have come first
             _store(folder, plan, request, found)
     summary = folder.summary()
     rows = [[line, f"{summary[key]:,.10g}"] for key, line in LINES.items()]
@@ -48,21 +47,8 @@ def carry_out(request: ReplayRequest) -> Path:
     return folder.path
 
 
-def _refuse_another_run(folder: ReplayFolder, plan: dict[str, str], overwrite: bool) -> None:
-    if not folder.occupied:
-        return
-    stored = folder.plan() or {}
-    if stored.get("settings") != plan["settings"]:
-        raise InputError(f"{folder.path} holds another run's results. Choose another out, or delete that folder.")
-    if stored["identity"] != plan["identity"] and not overwrite:
-        raise InputError(
-            f"{folder.path} holds this replay from before its optimizer's code changed. "
-            "Choose another out, or discard it with overwrite=true."
-        )
-
-
 def _store(folder: ReplayFolder, plan: dict[str, str], request: ReplayRequest, found: Replay) -> None:
-    folder.discard_summary()
+    folder.reopen()
     folder.write_plan(plan)
     folder.write_config(request.config())
     columns = zip(found.values.tolist(), found.grad_l1.tolist(), strict=True)

@@ -21,7 +21,7 @@ def execute(jobs: Sequence[Job], machine: Machine, overwrite: bool = False, obse
     device = choose_device(machine.device)
     jobs = [replace(job, folder=RunFolder(job.folder.path.resolve())) for job in jobs]
     for job in jobs:
-        _refuse_another_run(job, overwrite)
+        job.folder.require_own(settings_key(job.settings), identity(job.settings), overwrite)
     families = defaultdict(list)
     for job in jobs:
         if overwrite and job.folder.occupied:
@@ -33,19 +33,6 @@ def execute(jobs: Sequence[Job], machine: Machine, overwrite: bool = False, obse
             signals.check()
             begun = next(filter(None, (recorded_plan(job, device) for job in pending)), None)
             _carry_out(begun or new_plan(pending, machine, device), pending, machine, device, observers)
-
-
-def _refuse_another_run(job: Job, overwrite: bool) -> None:
-    if not job.folder.occupied:
-        return
-    record = job.folder.plan()
-    if not record or record["settings"] != settings_key(job.settings):
-        raise InputError(f"{job.folder.path} holds another run's results. Choose another out, or delete that folder.")
-    if record["identity"] != identity(job.settings) and not overwrite:
-        raise InputError(
-            f"{job.folder.path} holds this run from before its data or code changed. "
-            "Choose another out, or discard it with overwrite=true."
-        )
 
 
 def _carry_out(

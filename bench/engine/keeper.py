@@ -13,7 +13,7 @@ from bench.callbacks.journal import Journal
 from bench.engine.cohort import Cohort
 from bench.engine.optimizers import optimizer_state, restore_optimizer
 from bench.engine.task import Task
-from bench.probes.isolation import generator_states, restore_generators
+from bench.probes.isolation import generator_states, restore_generators, scalars_of
 from bench.results.checkpoints import is_plain, read_checkpoint, write_checkpoint
 
 SAVING_SHARE = 0.05  # of the time, at most
@@ -73,6 +73,7 @@ class Keeper(Callback):
             state["tensors"] = self.module.tensors()
         else:
             state["tensors"] = dict(self.module.state_dict())
+            state["scalars"] = [scalars_of(layer) for layer in self.module.model.modules()]
             state["optimizer"] = optimizer_state(self.module.configure_optimizers())
             state["generators"] = generator_states(self.module.batches.data.train[0].device)
         if is_plain(state):  # otherwise an interrupted run starts again, which gives the same result
@@ -90,5 +91,7 @@ class Keeper(Callback):
             self.module.restore(state["tensors"])
         else:
             self.module.load_state_dict(state["tensors"])
+            for layer, scalars in zip(self.module.model.modules(), state["scalars"], strict=True):
+                vars(layer).update(scalars)
             restore_optimizer(self.module.configure_optimizers(), state["optimizer"])
             restore_generators(self.module.batches.data.train[0].device, state["generators"])

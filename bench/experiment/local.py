@@ -21,7 +21,7 @@ from bench.errors import InputError
 from bench.experiment.arms import Bench, record_name
 from bench.experiment.design import Arm, Design, LocalLauncher
 
-WORKERS_PER_GPU = 6  # one cohort leaves a GPU idle while its process traces, probes and writes
+WORKERS_PER_GPU = 8  # one cohort leaves a GPU idle while its process traces, probes and writes
 WORKER_BYTES = 2 * 2**30
 
 

@@ -76,6 +76,18 @@ def uses_batch_statistics(layer: nn.Module) -> bool:
     return isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None)
 
 
+def scalars_of(layer: nn.Module) -> dict[str, float]:
+    """The state that a layer keeps outside tensors: its mode, and perhaps a count of its calls."""
+    return {name: value for name, value in vars(layer).items() if type(value) in (bool, int, float)}
+
+
+def _reset_scalars(layer: nn.Module, before: dict[str, float]) -> None:
+    for name in scalars_of(layer).keys() - before.keys():
+        if hasattr(type(layer), name):  # it began as the class's default
+            del vars(layer)[name]
+    vars(layer).update(before)
+
+
 @contextmanager
 def isolated(module: nn.Module, device: torch.device) -> Iterator[None]:
     """Full precision, no dropout or compilation, our own random stream. Batch and instance norms keep their mode."""
@@ -96,9 +108,8 @@ def isolated(module: nn.Module, device: torch.device) -> Iterator[None]:
             if isinstance(layer, nn.RNNBase):  # cuDNN's has no backward in eval mode, and no double backward
                 stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
                 torch.backends.cudnn.enabled = False
-            if layer.training and not isinstance(layer, _NormBase):
-                stack.callback(setattr, layer, "training", True)
-                layer.training = False
+            stack.callback(_reset_scalars, layer, scalars_of(layer))
+            layer.training = layer.training and isinstance(layer, _NormBase)
         yield
 
 

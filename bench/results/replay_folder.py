@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.results.files import write_csv
-from bench.results.run_folder import SUMMARY, RunFolder
+from bench.results.run_folder import RunFolder
 
 QUERIES, FUNCTION = "queries.csv", "function.png"
 
@@ -21,10 +21,6 @@ class ReplayFolder(RunFolder):
     @property
     def figure(self) -> Path:
         return self.path / FUNCTION
-
-    def discard_summary(self) -> None:
-        """The other files are replaced one by one. Until the new summary comes, the replay is merely unfinished."""
-        (self.path / SUMMARY).unlink(missing_ok=True)
 
     def write_queries(self, rows: Iterable[Mapping[str, float]]) -> None:
         write_csv(self.path / QUERIES, rows)

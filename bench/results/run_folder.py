@@ -12,6 +12,7 @@ import numpy as np
 import safetensors.numpy
 import yaml
 
+from bench.errors import InputError
 from bench.results.files import locked, read_json, read_numbers, write_bytes, write_csv, write_json
 
 COLUMNS = [
@@ -55,6 +56,23 @@ class RunFolder:
 
     def locked(self) -> AbstractContextManager[None]:
         return locked(self.path)
+
+    def require_own(self, settings: str, identity: str, overwrite: bool) -> None:
+        """Refuse a folder with results of other settings, or of other data or code unless told to overwrite those."""
+        if not self.occupied:
+            return
+        plan = self.plan() or {}
+        if plan.get("settings") != settings:
+            raise InputError(f"{self.path} holds another run's results. Choose another out, or delete that folder.")
+        if plan["identity"] != identity and not overwrite:
+            raise InputError(
+                f"{self.path} holds this run from before its data or code changed. "
+                "Choose another out, or discard it with overwrite=true."
+            )
+
+    def reopen(self) -> None:
+        """Mark a finished run as unfinished, because it goes on."""
+        (self.path / SUMMARY).unlink(missing_ok=True)
 
     def discard(self) -> None:
         """Delete this run's own files, and nothing else in the folder."""

@@ -73,11 +73,11 @@ class StudyFolder:
         for family in families:
             for record in (self.path / ARMS).glob(f"{family}-*.json"):
                 record.unlink()
-        for family in (self.path / RUNS / name for name in families):
-            for run in (RunFolder(path) for path in family.glob("*")):
+        for folder in (self.path / RUNS / family for family in families):
+            for run in map(RunFolder, folder.glob("*")):
                 with run.locked():
                     run.discard()
-            shutil.rmtree(family, ignore_errors=True)
+            shutil.rmtree(folder, ignore_errors=True)
 
     def write_tables(self, tables: Mapping[str, Sequence[Mapping[str, Any]]], comparison: Sequence[str]) -> None:
         for name, (file, columns) in TABLES.items():

@@ -1,0 +1,98 @@
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from bench.experiment import judge
+from bench.experiment.verdict import rank_predictors, verdicts
+
+BASES = ["plain", "rotated", "spiked", "equalised"]
+
+
+def table_of(predicted, measured):
+    units, bases = np.indices(predicted.shape)
+    columns = {
+        "unit": units,
+        "basis": np.array(BASES)[bases],
+        "predicted": np.exp(predicted),
+        "ratio": np.exp(measured),
+    }
+    return pd.DataFrame(
+        {name: column.ravel() for name, column in columns.items()} | {"noise_phi": np.exp(-predicted).ravel()}
+    )
+
+
+def planted(slope, workloads=12):
+    rng = np.random.default_rng(0)
+    predicted = rng.normal(size=(workloads, 1)) + rng.normal(size=(workloads, 4))
+    return table_of(predicted, slope * predicted + 0.3 * rng.normal(size=predicted.shape))
+
+
+@pytest.mark.parametrize("hypothesis", [judge.h1, judge.h2, judge.h3])
+@pytest.mark.parametrize(
+    ("slope", "workloads", "expected"),
+    [(1, 12, "supported"), (-1, 12, "contradicted"), (5, 5, "inconclusive"), (1, 0, "inconclusive")],
+)
+def test_the_judge_can_say_each_thing(hypothesis, slope, workloads, expected):
+    assert hypothesis(planted(slope, workloads), "ratio").verdict == expected
+
+
+@pytest.mark.parametrize("own_effects", [0, 2])
+@pytest.mark.parametrize("hypothesis", [judge.h1, judge.h2, judge.h3])
+def test_with_no_effect_it_says_supported_in_at_most_5_percent(hypothesis, own_effects):
+    rng, supported = np.random.default_rng(1), 0
+    for _ in range(1000):
+        predicted, measured = rng.normal(size=(2, 7, 4)) + own_effects * rng.normal(size=(2, 7, 1))
+        shifts = own_effects * rng.normal(size=4)
+        # A basis that moved both alike would be H2's own claim, so for H2 it moves the outcome alone.
+        table = table_of(predicted + shifts * (hypothesis is not judge.h2), measured + shifts)
+        supported += hypothesis(table, "ratio").verdict == "supported"
+    assert 5 <= supported <= 50
+
+
+def test_h1_is_the_mean_of_spearmans_correlations():
+    table = planted(0.2)
+    expected = np.mean(
+        [stats.spearmanr(part["predicted"], part["ratio"]).statistic for _, part in table.groupby("basis")]
+    )
+    assert judge.h1(table, "ratio").statistic == pytest.approx(expected)
+
+
+def test_h2_is_the_mean_least_squares_slope_with_an_exact_p():
+    table = planted(2, workloads=7)
+    slopes = [np.polyfit(np.log(part["predicted"]), np.log(part["ratio"]), 1)[0] for _, part in table.groupby("unit")]
+    found = judge.h2(table, "ratio")
+    assert (found.statistic, found.p) == pytest.approx((np.mean(slopes), 2 / 2**7))
+
+
+def test_a_defeat_is_ranked_and_not_dropped():
+    table = planted(1)
+    fair = [hypothesis(table, "ratio") for hypothesis in (judge.h1, judge.h2)]
+    table.loc[table["predicted"].idxmax(), "ratio"] = 0
+    table.loc[table["predicted"].idxmin(), "ratio"] = math.inf
+    for hypothesis, before in zip((judge.h1, judge.h2), fair, strict=True):
+        assert hypothesis(table, "ratio").workloads == 12
+        assert -1 < hypothesis(table, "ratio").statistic < before.statistic
+
+
+def test_a_workload_that_lacks_a_basis_is_left_out():
+    assert judge.h1(planted(1).iloc[1:], "ratio").workloads == 11
+
+
+def test_the_predictor_that_made_the_outcome_ranks_first():
+    rng = np.random.default_rng(2)
+    others = ("r1", "r2", "r1_fair", "r2_fair", "c1", "c2", "kappa", "grad_phi", "noise_phi", "curvature_phi", "d")
+    table = planted(1).assign(rule="loss", **{name: rng.lognormal(size=48) for name in others})
+    ranks = pd.DataFrame(rank_predictors(table.assign(speedup=table["c2"] ** 2))).set_index(["outcome", "rank"])
+    assert ranks.loc[("ratio", 1), "predictor"] == "predicted"
+    assert ranks.loc[("ratio", 1), "error"] == pytest.approx(0.3, abs=0.08)
+    assert ranks.loc[("speedup", 1), "predictor"] == "c2"
+
+
+def test_winners_are_counted_by_prediction_and_interval():
+    table = planted(1, workloads=1).assign(predicted=[2, 2, 2, 0.5], rule="loss", speedup=1)
+    table = table.assign(ratio_low=[1.1, 0.9, 0.2, 0.1], ratio_high=[3, 3, 0.9, 0.5], speedup_low=1, speedup_high=1)
+    winners = verdicts(table, table, ["loss"])["rules"]["loss"]["winners"]["ratio"]
+    assert winners == {"adagrad": {"adagrad": 1, "tie": 1, "sgd": 1}, "sgd": {"adagrad": 0, "tie": 0, "sgd": 1}}

@@ -1,0 +1,111 @@
+import math
+
+import numpy as np
+import pytest
+
+from bench.experiment import tuning
+from bench.experiment.comparison import for_pair, predictions, seed_ratios
+from bench.experiment.design import Protocol
+from bench.experiment.outcomes import Curve, Interval, paired_interval, speedup, time_average
+from bench.experiment.tuning import Trial
+
+STEPS = np.array([0, 10, 40, 90, 160, 250])
+PROTOCOL = Protocol((1000,), (0, 1))
+
+
+def decaying(rate, size=1.0):
+    return Curve([{"step": t, "loss": math.exp(-rate * t), "grad/l1": size, "grad/l2": 1.0} for t in STEPS])
+
+
+def test_time_average_weights_each_checkpoint_by_its_steps():
+    assert time_average(STEPS, 3.0 * STEPS) == pytest.approx(375)
+    assert time_average(STEPS, 3.0 * STEPS, start=125) == pytest.approx(562.5)
+    assert time_average(STEPS, np.array([100.0, 0, 0, 0, 0, 0])) == pytest.approx(100 * 5 / 250)
+
+
+def test_speedup_of_exponential_decays_is_the_ratio_of_their_rates():
+    assert speedup(decaying(0.01), decaying(0.03)) == pytest.approx(3)
+    assert speedup(decaying(0.03), decaying(0.01)) == pytest.approx(1 / 3)
+    assert speedup(decaying(0.01), decaying(-0.01)) == 0
+
+
+def test_a_ratio_is_the_baselines_over_the_challengers_and_a_divergence_is_a_defeat():
+    lost = Curve([], diverged=True)
+    found = seed_ratios([decaying(0.01, 6), lost, decaying(0.01)], [decaying(0.02, 2), decaying(0.01), lost])
+    assert found["ratio"] == pytest.approx([3, math.inf, 0])
+    assert found["speedup"] == pytest.approx([2, math.inf, 0])
+
+
+def test_paired_intervals_cover_a_planted_ratio_at_their_stated_rate():
+    rng = np.random.default_rng(0)
+    intervals = [paired_interval(2.5 * rng.lognormal(sigma=0.4, size=5)) for _ in range(4000)]
+    assert np.mean([interval.low < 2.5 < interval.high for interval in intervals]) == pytest.approx(0.95, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("ratios", "expected"),
+    [
+        ([2, 2, 0], Interval(0, 0, math.inf)),
+        ([0.5, math.inf, 0.5], Interval(math.inf, 0, math.inf)),
+        ([0, 0], Interval(0, 0, 0)),
+        ([math.inf, 0, 4], Interval(4, 0, math.inf)),
+        ([math.nan, math.nan], Interval(1, 0, math.inf)),
+    ],
+)
+def test_the_side_with_more_defeats_loses(ratios, expected):
+    assert paired_interval(ratios) == expected
+
+
+def test_a_saturated_network_with_a_tiny_gradient_cannot_win_the_tuning():
+    def trial(lr, last_loss, size):
+        rows = [{"step": 0, "loss": 4.2, "grad/l1": size}, {"step": 100, "loss": last_loss, "grad/l1": size}]
+        return Trial.of("", lr, [Curve(rows)])
+
+    trials = [trial(0.1, 1.9, 8.0), trial(0.2, 1.8, 9.0), trial(6.4, 2.8, 0.01)]
+    assert tuning.choose(trials, "gradient", gate=0.9).lr == 0.1
+    assert tuning.choose(trials, "loss", gate=0.9).lr == 0.2
+    assert tuning.choose(trials, "gradient", gate=0).lr == 6.4
+
+
+def test_one_diverged_seed_makes_a_step_size_ineligible():
+    trials = [Trial.of("", 1.0, [decaying(0.01)] * 2), Trial.of("", 2.0, [decaying(0.1), Curve([], diverged=True)])]
+    assert tuning.choose(trials, "loss", 0.9).lr == 1.0
+
+
+def valley(best, unstable=math.inf):
+    def attempt(variant, rates):
+        losses = [abs(math.log2(lr) - best) for lr in rates]
+        return [Trial(variant, lr, int(lr > unstable), x, 100 - x, x) for lr, x in zip(rates, losses, strict=True)]
+
+    return attempt
+
+
+@pytest.mark.parametrize(("best", "unstable", "size"), [(-3, math.inf, 7), (4, math.inf, 13), (-12, 2**-9, 16)])
+def test_the_grid_grows_on_the_lattice_until_the_choice_is_inside(best, unstable, size):
+    trials = tuning.search({"": 0.1}, PROTOCOL, valley(best, unstable))
+    choice = tuning.choose(trials, "loss", 0.9)
+    assert (choice.lr, tuning.edge(trials, choice), len(trials)) == (2.0**best, "", size)
+    assert set(np.diff(np.log2([trial.lr for trial in trials]))) == {1}
+
+
+def test_an_edge_that_remains_at_the_cap_is_flagged():
+    trials = tuning.search({"": 0.1}, PROTOCOL, valley(90))
+    assert (len(trials), tuning.edge(trials, tuning.choose(trials, "loss", 0.9))) == (31, "high")
+
+
+def test_the_prediction_is_turned_round_or_left_out_with_the_pair():
+    row = {"predicted": 4.0, "predicted_path": 2.0}
+    assert for_pair(row, "sgd", "adagrad") == row
+    assert for_pair(row, "adagrad", "sgd")["predicted"] == 0.25
+    assert all(math.isnan(for_pair(row, "sgd", other)["predicted"]) for other in (None, "sgd", "adagrad_norm"))
+
+
+def test_the_prediction_along_a_path_takes_each_maximum():
+    rows = [
+        {"loss": 1, "grad/phi": 0.1, "noise/l1": 2, "noise/l2": 1, "curvature/l1": 1, "curvature/linf": 1},
+        {"loss": 0.5, "grad/phi": 0.64, "noise/l1": 1, "noise/l2": 0.5},
+        {"loss": 0.1, "grad/phi": 0.2, "noise/l1": 1, "noise/l2": 0.5, "curvature/l1": 16, "curvature/linf": 0.5},
+    ]
+    # φ̃(L) = 1/4 and φ(σ) = 1/16, so R₁ = 1.6 and R₂ = 0.8·64^¼; with T = 16, a = 1, b = √2 and c = 1.
+    expected = (1.6 + 0.8 * 64**0.25 * 2**0.5) / (2 + 2**0.5)
+    assert predictions({"d": 64, "runs": [{"rows": rows}]}, 16)["predicted_path"] == pytest.approx(expected)

@@ -1,0 +1,98 @@
+import pytest
+import torch
+
+from bench.engine.optimizers import build_optimizer
+
+T = torch.optim
+CASES = [
+    ("sgd", T.SGD, {}),
+    ("sgd optim.weight_decay=0.1 optim.maximize=true", T.SGD, {"weight_decay": 0.1, "maximize": True}),
+    ("momentum", T.SGD, {"momentum": 0.9}),
+    ("momentum optim.dampening=0.3", T.SGD, {"momentum": 0.9, "dampening": 0.3}),
+    ("momentum optim.nesterov=true", T.SGD, {"momentum": 0.9, "nesterov": True}),
+    ("adagrad", T.Adagrad, {"eps": 1e-8}),
+    (
+        "adagrad optim.eps=0.01 optim.lr_decay=0.1 optim.initial_accumulator_value=0.5 optim.weight_decay=0.1",
+        T.Adagrad,
+        {"eps": 0.01, "lr_decay": 0.1, "initial_accumulator_value": 0.5, "weight_decay": 0.1},
+    ),
+    ("adam", T.Adam, {}),
+    (
+        "adam optim.betas=[0.8,0.5] optim.amsgrad=true optim.weight_decay=0.1 optim.eps=0.01",
+        T.Adam,
+        {"betas": (0.8, 0.5), "amsgrad": True, "weight_decay": 0.1, "eps": 0.01},
+    ),
+    ("adamw", T.AdamW, {}),
+    ("adamw +optim.weight_decay=0.3", T.AdamW, {"weight_decay": 0.3}),
+    ("rmsprop", T.RMSprop, {}),
+    (
+        "rmsprop optim.alpha=0.8 optim.centered=true optim.momentum=0.5",
+        T.RMSprop,
+        {"alpha": 0.8, "centered": True, "momentum": 0.5},
+    ),
+]
+
+
+def start(device):
+    generator = torch.Generator().manual_seed(0)
+    shapes = {"matrix": (3, 4), "bias": (3,)}
+    drawn = {name: torch.randn(shape, generator=generator, dtype=torch.float64) for name, shape in shapes.items()}
+    return {name: torch.nn.Parameter(value.to(device)) for name, value in drawn.items()}
+
+
+def loss(parameters, step):
+    return (parameters["matrix"] * (step + 1)).sin().sum() + (parameters["bias"] - step).square().sum()
+
+
+def path(parameters, step_with):
+    points = []
+    for step in range(20):
+        for parameter in parameters.values():
+            parameter.grad = None
+        loss(parameters, step).backward()
+        with torch.no_grad():
+            step_with()
+        points.append(torch.nn.utils.parameters_to_vector(parameters.values()).detach())
+    return torch.stack(points)
+
+
+@pytest.fixture
+def ours(settings_of, device):
+    def follow(words):
+        parameters = start(device)
+        return path(parameters, build_optimizer(settings_of(f"optim={words}").optim, 0.003, parameters).step)
+
+    return follow
+
+
+@pytest.mark.parametrize(("words", "reference", "arguments"), CASES)
+def test_rule_follows_torch_optim_step_for_step(ours, device, words, reference, arguments):
+    parameters = start(device)
+    expected = path(parameters, reference(parameters.values(), lr=0.003, **arguments).step)
+    torch.testing.assert_close(ours(words), expected, rtol=0, atol=1e-11)
+
+
+def test_decay_on_matrices_equals_two_parameter_groups(ours, device):
+    parameters = start(device)
+    groups = [{"params": [parameters["matrix"]]}, {"params": [parameters["bias"]], "weight_decay": 0}]
+    expected = path(parameters, T.AdamW(groups, lr=0.003, weight_decay=0.5).step)
+    torch.testing.assert_close(
+        ours("adamw optim.weight_decay=0.5 optim.decay_on=matrices"), expected, rtol=0, atol=1e-11
+    )
+
+
+def test_adagrad_norm_divides_by_one_accumulated_norm(ours, device):
+    parameters, squares = start(device), []
+
+    def step():
+        squares.extend(float(p.grad.square().sum()) for p in parameters.values())
+        for p in parameters.values():
+            p -= 0.003 * p.grad / (sum(squares) ** 0.5 + 1e-8)
+
+    torch.testing.assert_close(ours("adagrad_norm"), path(parameters, step), rtol=0, atol=1e-12)
+
+
+def test_signsgd_moves_by_the_sign(ours, device):
+    parameters = start(device)
+    expected = path(parameters, lambda: [p.sub_(0.003 * p.grad.sign()) for p in parameters.values()])
+    torch.testing.assert_close(ours("signsgd"), expected, rtol=0, atol=1e-12)
