@@ -26,7 +26,8 @@ def _config(name: str, words: Sequence[str]) -> Config:
 def _lines(group: str, name: str) -> dict[str, str]:
     """Each key's line in a file, after those of the files that it builds on."""
     text = (CONF / group / f"{name}.yaml").read_text(encoding="utf-8")
-    content, found = yaml.safe_load(text), {}
+    content = yaml.safe_load(text)
+    found: dict[str, str] = {}
     for base in content.pop("defaults", []):
         if isinstance(base, str) and base != "_self_":
             found |= _lines(group, base)

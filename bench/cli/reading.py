@@ -11,7 +11,7 @@ from bench.settings import PARTS, Machine, Part, Probing, Schedule, Settings
 T = TypeVar("T")
 
 
-def read(kind: type[T], config: Config, prefix: str = "", **given: Any) -> T:
+def read(kind: type[T], config: Config, prefix: str = "", /, **given: Any) -> T:
     """A dataclass from the keys that are named as its fields."""
     hints = get_type_hints(kind)
     names = [field.name for field in fields(kind) if field.name not in given]  # type: ignore[arg-type]

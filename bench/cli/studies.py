@@ -1,8 +1,10 @@
 """Carry out a `bench.study` command."""
 
 from bench.cli.progress import progress_bar
+from bench.cli.reports import write_report
 from bench.cli.study_request import StudyRequest
 from bench.cli.study_summary import print_estimate, print_study
+from bench.cli.summary import terminal
 from bench.cli.uploads import require_key, send_or_warn
 from bench.engine.process import keep_freed_memory
 from bench.experiment import local
@@ -10,7 +12,6 @@ from bench.experiment.arms import Bench
 from bench.experiment.estimate import estimate
 from bench.experiment.preparation import prepare, verify
 from bench.experiment.slurm_status import require_no_tasks
-from bench.experiment.tables import tabulate
 from bench.results import load_study
 from bench.results.study_folder import StudyFolder
 
@@ -44,7 +45,8 @@ def carry_out(request: StudyRequest) -> None:
                     )
 
             local.launch(assignments, bench, request.launcher, done)
-        tabulate(folder)
+        report = write_report(folder.path)
     print_study(load_study(folder.path))
+    terminal().print(f"Report: {report}")
     if logger:
         send_or_warn(folder.path, logger)

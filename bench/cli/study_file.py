@@ -87,7 +87,9 @@ def read_design(path: Path, overrides: Mapping[str, Any]) -> Design:
     for workload, unit, judged, keys in _workloads(content, everywhere, protocol):
         for basis, words in bases:
             arms = tuple(_arm(unit, name, keys | words, axes) for name, axes in optimizers.items())
-            conditions.append(Condition(workload, unit, basis, judged, arms))
+            # An override such as steps=100 can turn a repeat into the very workload that it repeats.
+            if judged or all(arms != earlier.arms for earlier in conditions):
+                conditions.append(Condition(workload, unit, basis, judged, arms))
             if len(conditions) * sum(len(arm.variants) for arm in arms) > MAX_ARMS:
                 raise InputError(f"A study may have {MAX_ARMS:,} pairs of condition and optimizer, and this has more.")
     return Design(path.stem, tuple(conditions), baseline, protocol)
@@ -104,7 +106,7 @@ def _load(path: Path, seen: tuple[Path, ...] = ()) -> dict[str, Any]:
         raise InputError(f"Cannot read {path}: {error}") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold keys such as workloads and optimizers.")
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in ((str(key).lower(), value) for key, value in content.items()):
         nested = key in ("seeds", "grid", "paths") and isinstance(value, dict)
         flat |= {f"{key}.{inner}".lower(): item for inner, item in value.items()} if nested else {key: value}

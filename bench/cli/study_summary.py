@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 def print_estimate(design: Design, cost: "Estimate") -> None:
     runs = cost.tuning_runs + cost.comparison_runs + cost.path_runs
     terminal().print(
-        f"{len(design.conditions)} conditions × {len(design.conditions[0].arms)} optimizers. Still to do: about {runs:,} "
-        f"runs ({cost.tuning_runs:,} to tune, {cost.comparison_runs:,} to compare, {cost.path_runs:,} with every probe).\n"
+        f"{len(design.conditions)} conditions × {len(design.conditions[0].arms)} optimizers. "
+        f"Still to do: about {runs:,} runs ({cost.tuning_runs:,} to tune, {cost.comparison_runs:,} to compare, "
+        f"{cost.path_runs:,} with every probe).\n"
         f"Estimated time on this machine: {timedelta(seconds=round(cost.seconds))} (h:mm:ss). "
         f"Disk: {decimal(cost.disk_bytes)}. Nothing was trained."
     )

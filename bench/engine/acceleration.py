@@ -64,6 +64,15 @@ def trace(function: Callable[..., Any], arguments: Sequence[Any], compiled: bool
     return torch.compile(graph, fullgraph=True, dynamic=False) if compiled else graph.forward
 
 
+@dataclass(frozen=True)
+class Replay:
+    graph: torch.cuda.CUDAGraph
+    step: Callable[[], None]  # the graph reads the tensors that this holds, but would not keep them alive
+
+    def __call__(self) -> None:
+        self.graph.replay()
+
+
 def capture(step: Callable[[], None], state: Sequence[Tensor]) -> Callable[[], None]:
     """`step` as a CUDA graph. It must change nothing but `state`, which the warm-up leaves as it found it."""
     before = [tensor.clone() for tensor in state]
@@ -78,4 +87,4 @@ def capture(step: Callable[[], None], state: Sequence[Tensor]) -> Callable[[], N
         step()
     for tensor, saved in zip(state, before, strict=True):
         tensor.copy_(saved)
-    return graph.replay
+    return Replay(graph, step)

@@ -24,7 +24,7 @@ def loss_and_accuracy(model: Model, batch: tuple[Tensor, Tensor]) -> Tensor:
     return torch.stack([loss, hits])
 
 
-def outputs_of(model: Model, inputs: Tensor) -> Tensor:
+def outputs_of(model: Model, inputs: Tensor) -> Any:
     outputs = model(inputs)
     return getattr(outputs, "logits", outputs)  # Hugging Face models wrap theirs
 

@@ -9,8 +9,8 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from lightning_fabric.plugins.environments import LightningEnvironment
 from pytorch_lightning import Callback, Trainer
-from pytorch_lightning.plugins.environments import LightningEnvironment
 
 from bench import signals
 from bench.callbacks.recorder import Reading, Record

@@ -111,7 +111,7 @@ class Bench:
         )
 
     def _compare(self, arm: Arm, choices: Sequence[Trial]) -> dict[Trial, list[Job]]:
-        runs = {}
+        runs: dict[Trial, list[Job]] = {}
         for variant, settings in arm.variants.items():
             chosen = {choice.lr: choice for choice in choices if choice.variant == variant}
             jobs = self._run(lean(settings), list(chosen), self.protocol.comparison_seeds, keep_weights=True)

@@ -1,8 +1,9 @@
 """The verdicts on H1, H2 and H3. docs/studies.md fixes their rules."""
 
+import itertools
 import math
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,7 @@ from scipy import stats
 LEAST_WORKLOADS = 6
 LEVEL = 0.05  # two-sided, so a wrong "supported" has a chance of at most 2.5%
 PERMUTATIONS = 9999
-EXACT_FLIPS = 2**20
+EXACT_FLIPS = 20  # workloads
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,7 @@ def h1(table: pd.DataFrame, outcome: str, predictor: str = "predicted") -> Verdi
         return Verdict("inconclusive", math.nan, math.nan, count)
     agreement = _unit_ranks(predicted) @ _unit_ranks(measured).T / predicted.shape[1]
 
-    def correlation(order: np.ndarray, axis: int) -> np.ndarray:
-        return agreement[np.arange(count), order.astype(int)].sum(axis).round(12)  # so that ties are ties
-
-    return _decide(np.arange(count), correlation, "pairings", PERMUTATIONS)
+    return _decide(float(agreement.trace()), agreement[np.arange(count), _orders(count)].sum(1), count)
 
 
 def h2(table: pd.DataFrame, outcome: str, predictor: str = "predicted") -> Verdict:
@@ -45,7 +43,7 @@ def h2(table: pd.DataFrame, outcome: str, predictor: str = "predicted") -> Verdi
     found = slopes(table, outcome, predictor)
     if len(found) < 2:
         return Verdict("inconclusive", math.nan, math.nan, len(found))
-    return _decide(found, np.mean, "samples", EXACT_FLIPS)
+    return _decide(float(found.mean()), _flipped_sums(found) / len(found), len(found))
 
 
 def h3(control: pd.DataFrame, outcome: str) -> Verdict:
@@ -85,10 +83,29 @@ def _unit_ranks(values: np.ndarray) -> np.ndarray:
     return ranks / np.linalg.norm(ranks, axis=0).clip(min=1e-12)
 
 
-def _decide(sample: np.ndarray, statistic: Any, kind: str, resamples: int) -> Verdict:
-    test = stats.permutation_test(
-        (sample,), statistic, permutation_type=kind, n_resamples=resamples, vectorized=True, batch=2**14, rng=0
-    )
-    decided = len(sample) >= LEAST_WORKLOADS and test.pvalue <= LEVEL
-    word = "inconclusive" if not decided else "supported" if test.statistic > 0 else "contradicted"
-    return Verdict(word, float(test.statistic), float(test.pvalue), len(sample))
+@cache
+def _orders(count: int) -> np.ndarray:
+    """Every permutation, or the identity and PERMUTATIONS random ones. Made once: a report needs dozens of tests,
+    and scipy.stats.permutation_test spends most of its time on this."""
+    if math.factorial(count) <= PERMUTATIONS:
+        return np.array(list(itertools.permutations(range(count))))
+    identity = np.tile(np.arange(count), (PERMUTATIONS, 1))
+    return np.vstack([identity[0], np.random.default_rng(0).permuted(identity, axis=1)])
+
+
+def _flipped_sums(values: np.ndarray) -> np.ndarray:
+    """Their sums under every choice of signs, or under their own and PERMUTATIONS random ones."""
+    if len(values) > EXACT_FLIPS:
+        return np.append(np.random.default_rng(0).choice([-1, 1], (PERMUTATIONS, len(values))) @ values, values.sum())
+    sums = np.zeros(1)
+    for value in values:
+        sums = np.concatenate([sums + value, sums - value])
+    return sums
+
+
+def _decide(observed: float, null: np.ndarray, workloads: int) -> Verdict:
+    tie = 1e-12 * np.abs(null).max()
+    p = min(1.0, 2 * float(min(np.mean(null >= observed - tie), np.mean(null <= observed + tie))))
+    decided = workloads >= LEAST_WORKLOADS and p <= LEVEL
+    word = "inconclusive" if not decided else "supported" if observed > 0 else "contradicted"
+    return Verdict(word, observed, p, workloads)

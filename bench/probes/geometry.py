@@ -18,7 +18,7 @@ from bench.theory import predictors
 from bench.theory.predictors import density, peak_density
 
 VECTORS = ("grad", "sigma", "smoothness", "diagonal")
-ASYMMETRIC = "Autograd's second derivative is not symmetric, as with some custom backward passes: L and λ are void"
+ASYMMETRIC = "The Hessian came out asymmetric, from a custom backward pass or a loss under 1e-15: L and λ are void"
 
 
 @dataclass(frozen=True)

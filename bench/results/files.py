@@ -7,6 +7,7 @@ import math
 import os
 import re
 import tempfile
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,13 +16,14 @@ from typing import Any, BinaryIO
 from bench.errors import InputError
 
 FORMAT_VERSION = 1
+PARTIALS = ".*.partial"
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write beside `path`, then rename. If anything fails, what was there stays."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

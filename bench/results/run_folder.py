@@ -2,8 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import safetensors.numpy
 import yaml
 
 from bench.errors import InputError
-from bench.results.files import locked, read_json, read_numbers, write_bytes, write_csv, write_json
+from bench.results.files import PARTIALS, locked, read_json, read_numbers, write_bytes, write_csv, write_json
 
 COLUMNS = [
     *("step", "loss", "test/loss", "test/accuracy"),
@@ -54,8 +54,12 @@ class RunFolder:
     def vector_steps(self) -> list[int]:
         return sorted(int(path.stem.removeprefix("step-")) for path in self.path.glob(f"{VECTORS}/step-*.safetensors"))
 
-    def locked(self) -> AbstractContextManager[None]:
-        return locked(self.path)
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with locked(self.path):
+            for partial in (*self.path.glob(PARTIALS), *(self.path / VECTORS).glob(PARTIALS)):
+                partial.unlink(missing_ok=True)  # left by a process that was killed
+            yield
 
     def require_own(self, settings: str, identity: str, overwrite: bool) -> None:
         """Refuse a folder with results of other settings, or of other data or code unless told to overwrite those."""

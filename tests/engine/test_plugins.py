@@ -20,7 +20,8 @@ from torch import nn
 
 
 def small(spec, width=5):
-    return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(spec.input_shape), width), nn.Tanh(), nn.LazyLinear(spec.num_classes))
+    first = nn.Linear(math.prod(spec.input_shape), width)
+    return nn.Sequential(nn.Flatten(), first, nn.Tanh(), nn.LazyLinear(spec.num_classes))
 
 
 class Branching(nn.Linear):

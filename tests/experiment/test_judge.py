@@ -67,6 +67,18 @@ def test_h2_is_the_mean_least_squares_slope_with_an_exact_p():
     assert (found.statistic, found.p) == pytest.approx((np.mean(slopes), 2 / 2**7))
 
 
+@pytest.mark.parametrize(("workloads", "error"), [(6, 1e-12), (22, 0.03)])
+def test_p_values_are_those_of_scipys_permutation_test(workloads, error):
+    table = planted(0.02, workloads).query("basis in ['plain', 'rotated']")
+    options = {"vectorized": False, "rng": 1}
+    flips = stats.permutation_test((judge.slopes(table, "ratio"),), np.mean, permutation_type="samples", **options)
+    assert judge.h2(table, "ratio").p == pytest.approx(flips.pvalue, abs=error)
+    plain = table.query("basis == 'plain'")
+    ranks = stats.rankdata(plain[["predicted", "ratio"]], axis=0).T
+    orders = stats.permutation_test((ranks[0],), lambda x: x @ ranks[1], permutation_type="pairings", **options)
+    assert judge.h1(plain, "ratio").p == pytest.approx(orders.pvalue, abs=error)
+
+
 def test_a_defeat_is_ranked_and_not_dropped():
     table = planted(1)
     fair = [hypothesis(table, "ratio") for hypothesis in (judge.h1, judge.h2)]
