@@ -2,29 +2,24 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from bench.engine.backend import Backend
 from bench.engine.population import Shape
 from bench.probes.survey import workspace
 
-CPU_VMAP_BYTES = 2**20  # of one member's activations: beyond it, a CPU's time goes to arithmetic and not to dispatch
+CPU_VMAP_BYTES = 2**20  # of one member's tensors: beyond it, a CPU's time goes to arithmetic and not to dispatch
 COMPILE_SECONDS = 60.0  # on a GPU, compiling takes half a minute and halves a step; on a CPU it gained nothing
 BYTES_PER_SECOND = 1.5e11  # of activations on a GPU, uncompiled: a rough guide to the time of a step
 LEAST_STEP_SECONDS = 3e-4
-
-
-@dataclass(frozen=True)
-class Backend:
-    """How a cohort computes. Each choice changes the rounding, so it is recorded before step 0."""
-
-    vectorised: bool = False  # vmap over the members, in place of a loop
-    traced: bool = False  # record the tensor operations once; on a GPU, also replay them as a CUDA graph
-    compiled: bool = False
+TRACE_STEPS = 200  # tracing costs about as much as it saves in so many steps
 
 
 def member_bytes(shape: Shape) -> int:
@@ -35,18 +30,41 @@ def member_bytes(shape: Shape) -> int:
 def most_members(shape: Shape, device: torch.device) -> int:
     """How many members fit in a cohort, leaving room for other processes on the device."""
     room = 8 * workspace(device) if device.type == "cuda" else 2**30
-    vectorised = device.type == "cuda" or member_bytes(shape) <= CPU_VMAP_BYTES
-    need = 48 * shape.layout.dimension + 3 * member_bytes(shape) * vectorised
+    need = 48 * shape.layout.dimension + 3 * member_bytes(shape) * _vmap_pays(shape, device)
     return max(1, min(128, room // need))
 
 
 def choose(shape: Shape, members: int, steps: int, device: torch.device, compile: bool | Literal["auto"]) -> Backend:
-    small = device.type == "cuda" or member_bytes(shape) <= CPU_VMAP_BYTES
-    step_seconds = members * member_bytes(shape) / BYTES_PER_SECOND
-    pays = steps * max(step_seconds, LEAST_STEP_SECONDS) > COMPILE_SECONDS
-    compiled = (pays and device.type == "cuda") if compile == "auto" else compile
-    traced = compiled or device.type == "cuda" or (small and steps >= 200)
-    return Backend(small and members > 1, traced, compiled and not shape.survey.coupled)
+    gpu = device.type == "cuda"
+    vectorised = members > 1 and _vmap_pays(shape, device)
+    seconds = steps * max(members * member_bytes(shape) / BYTES_PER_SECOND, LEAST_STEP_SECONDS)
+    compiled = (gpu and seconds > COMPILE_SECONDS) if compile == "auto" else compile
+    traced = compiled or gpu or steps * (1 if vectorised else members) >= TRACE_STEPS
+    return Backend(vectorised, traced, compiled and not shape.survey.coupled, traced and not (gpu or vectorised))
+
+
+def _vmap_pays(shape: Shape, device: torch.device) -> bool:
+    return device.type == "cuda" or member_bytes(shape) + 4 * shape.layout.dimension <= CPU_VMAP_BYTES
+
+
+def side_by_side(work: Callable[[int], None], count: int, device: torch.device) -> None:
+    """Call `work` on 0 to count − 1. On a CPU, each core takes whole members: they then wait for each other once a
+    step, and not after every operation. `work` must be free of modules, whose tensors are swapped while they run."""
+    if device.type == "cpu" and 1 < (threads := torch.get_num_threads()) <= count:
+        list(_pool(threads).map(work, range(count)))
+        torch.set_num_threads(threads)  # a new worker also sets the default of threads to come
+    else:
+        for index in range(count):
+            work(index)
+
+
+@cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    def use_one_core() -> None:
+        torch.get_num_threads()  # a thread's first call takes over the process's setting, so let that pass first
+        torch.set_num_threads(1)
+
+    return ThreadPoolExecutor(threads, initializer=use_one_core)
 
 
 def trace(function: Callable[..., Any], arguments: Sequence[Any], compiled: bool) -> Callable[..., Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,10 +12,11 @@ from torch import Tensor
 
 from bench import signals
 from bench.callbacks.probes import Probe
-from bench.engine.acceleration import Backend, capture, trace
+from bench.engine.acceleration import capture, side_by_side, trace
+from bench.engine.backend import Backend
 from bench.engine.basis import stacked
 from bench.engine.batches import BLOCK
-from bench.engine.population import Population
+from bench.engine.population import Population, one_member
 from bench.engine.task import Task
 from bench.probes.objective import Tensors
 
@@ -49,6 +50,8 @@ class Cohort(LightningModule):
         self.shape, self.schedule, self.total_steps = first.shape, first.schedule, first.total_steps
         self.steps_done = 0
         self.points = torch.stack([task.point().detach() for task in self.tasks])  # u, (K, d)
+        if backend.compiled:
+            self.points = _aligned(self.points)
         own = [task.constants() for task in self.tasks]
         self.constants = {name: torch.stack([each[name].detach() for each in own]) for name in own[0]}
         self.rates = self.points.new_tensor([[lr] for _, lr in members])
@@ -61,12 +64,20 @@ class Cohort(LightningModule):
         self.factors = self.points.new_ones(BLOCK)
         self.cursor = torch.zeros(1, dtype=torch.int64, device=self.points.device)
 
+    @property
+    def span(self) -> int:
+        """The most optimizer steps in one Lightning step."""
+        return 4 * BLOCK if self.points.is_cuda else BLOCK if self.backend.vectorised else 16
+
     def train_dataloader(self) -> Iterator[int]:
-        """The step at which each Lightning step ends: wherever a probe is due, and at least once a block."""
+        """The step at which each Lightning step ends: wherever a probe is due."""
         probes = [c for c in self.trainer.callbacks if isinstance(c, Probe)]  # type: ignore[attr-defined]
-        span = 4 * BLOCK if self.points.is_cuda else BLOCK if self.backend.traced or self.backend.vectorised else 8
         for step in range(self.steps_done + 1, self.total_steps + 1):
-            if step % span == 0 or step == self.total_steps or any(p.is_due(step, step - 1, False) for p in probes):
+            if (
+                step % self.span == 0
+                or step == self.total_steps
+                or any(p.is_due(step, step - 1, False) for p in probes)
+            ):
                 yield step
 
     def training_step(self, stop: int) -> None:
@@ -88,7 +99,7 @@ class Cohort(LightningModule):
 
     def subject(self) -> Population:
         bases = [task.basis for task in self.tasks]
-        return Population(self.shape, self.points, self.constants, bases, self.backend.vectorised)
+        return Population(self.shape, self.points, self.constants, bases, self.backend)
 
     def tensors(self) -> Tensors:
         """All that training changes, and the bases, which a GPU would not compute again bit for bit."""
@@ -104,8 +115,11 @@ class Cohort(LightningModule):
     def _step(self) -> Callable[[], None]:
         basis = stacked([task.basis for task in self.tasks])
         gradients, update = self._gradients, self._update
-        if self.backend.traced:
+        if self.backend.traced and self.backend.vectorised:
             gradients = self._program("gradients", gradients, self.points, self.constants, self._batch())
+        elif self.backend.traced:
+            first = one_member(0, self.points, self.constants, self._batch(), self.shared)
+            gradients = partial(self._member_by_member, self._program("gradients", gradients, *first))
         if self.backend.compiled:
             arguments = self.points, self.points, self.memory, self.rates, self.decay, self.factors[:1]
             update = self._program(repr((self.rule, self.schedule.clip)), update, *arguments)
@@ -120,8 +134,21 @@ class Cohort(LightningModule):
             return capture(step, [self.cursor, self.points, *self.constants.values(), *self.memory.values()])
         return step
 
+    def _member_by_member(
+        self, program: Callable[..., Tensor], weights: Tensor, constants: Tensors, batch: Any
+    ) -> Tensor:
+        if len(weights) == 1:
+            return program(weights, constants, batch)
+        grads = torch.empty_like(weights)
+
+        def work(member: int) -> None:
+            grads[member] = program(*one_member(member, weights, constants, batch, self.shared))[0]
+
+        side_by_side(work, len(weights), weights.device)
+        return grads
+
     def _program(self, name: str, function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
-        key = name, len(self.points), self.shared, self.backend
+        key = name, len(arguments[0]), self.shared, self.backend
         if key not in self.programs:
             self.programs[key] = trace(lambda *given: function(*given), arguments, self.backend.compiled)
         return self.programs[key]
@@ -130,7 +157,7 @@ class Cohort(LightningModule):
         return self.shape.data.batch(self.draws.index_select(0, self.cursor)[0])
 
     def _gradients(self, weights: Tensor, constants: Tensors, batch: tuple[Tensor, Tensor]) -> Tensor:
-        return self.shape.gradients(weights, constants, batch, self.backend.vectorised, self.shared)[1]
+        return self.shape.gradients(weights, constants, batch, self.backend, self.shared)[1]
 
     def _update(
         self, points: Tensor, grads: Tensor, memory: Tensors, rates: Tensor, decay: Tensor, factor: Tensor
@@ -153,3 +180,8 @@ class Cohort(LightningModule):
         for target, source in ((self.draws, self._draws(self.block)), (self.factors, factors)):
             target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
         self.cursor.fill_(self.steps_done % BLOCK)
+
+
+def _aligned(rows: Tensor) -> Tensor:
+    """The same rows, each starting on a boundary that lets a GPU use its fastest matrix kernels."""
+    return torch.nn.functional.pad(rows, (0, -rows.shape[1] % 64))[:, : rows.shape[1]]

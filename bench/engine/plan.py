@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from bench.engine import acceleration
-from bench.engine.acceleration import Backend
 from bench.engine.assembly import build_task, identity
+from bench.engine.backend import Backend
 from bench.engine.cohort import Cohort
 from bench.engine.optimizers import rule_of
 from bench.engine.task import Task

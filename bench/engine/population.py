@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from bench.engine.backend import Backend
 from bench.engine.basis import Basis, stacked
 from bench.engine.loss import loss_and_accuracy, mean_loss
 from bench.probes.criterion import PreciseLoss
-from bench.probes.examples import Batch, Examples, size_of
+from bench.probes.examples import Batch, Examples, size_of, take
 from bench.probes.gradient import Gradient, weighted_mean
 from bench.probes.isolation import unfused_attention
 from bench.probes.layout import Layout
 from bench.probes.objective import Bound, Objective, Tensors
-from bench.probes.survey import AUGMENTED, Survey, survey
+from bench.probes.survey import Survey, survey
 
 if TYPE_CHECKING:
     from data.dataset import Dataset
@@ -36,65 +37,60 @@ class Shape:
 
     @cached_property
     def survey(self) -> Survey:
-        found = survey(Objective.of(self.model, mean_loss, self.examples, self.batch_size))
-        return replace(found, caveats=found.caveats + (AUGMENTED,) * self.data.augmented)
+        return survey(Objective.of(self.model, mean_loss, self.examples, self.batch_size), self.data.augmented)
 
     def each(
-        self, function: Bound, weights: Tensor, constants: Tensors, batch: Batch, vectorised: bool, shared: bool = True
+        self, function: Bound, weights: Tensor, constants: Tensors, batch: Batch, backend: Backend, shared: bool = True
     ) -> Tensor:
         """`function` for each row of `weights` (K, d). Unless the batch is `shared`, each has its own."""
-
-        def one(tensors: Tensors, batch: Batch) -> Tensor:
-            return function.at(tensors, batch)
-
-        if vectorised:
+        if backend.vectorised:
             with unfused_attention():
-                return torch.vmap(one, (0, None if shared else 0))(self.layout.split(weights) | constants, batch)
-        return torch.stack(
-            [one(self.layout.split(row) | own, part) for row, own, part in _members(weights, constants, batch, shared)]
-        )
+                return torch.vmap(function.at, (0, None if shared else 0))(
+                    self.layout.split(weights) | constants, batch
+                )
+        results = []
+        for member, row in enumerate(weights.unbind() if len(weights) > 1 else [weights.squeeze(0)]):
+            own = {name: _laid_out(part, backend) for name, part in self.layout.split(row).items()}
+            results.append(function.at(own | _rows(constants, member), batch if shared else take(batch, member)))
+        return torch.stack(results)
 
     def gradients(
-        self, weights: Tensor, constants: Tensors, batch: Batch, vectorised: bool, shared: bool = True
+        self, weights: Tensor, constants: Tensors, batch: Batch, backend: Backend, shared: bool = True
     ) -> tuple[Tensor, Tensor]:
         """The losses (K,) and their gradients (K, d)."""
-        if not vectorised and len(weights) > 1:  # one graph at a time stays in the cache
-            rows = (slice(member, member + 1) for member in range(len(weights)))
-            parts = [
-                self.gradients(
-                    weights[row],
-                    _rows(constants, row),
-                    batch if shared else tuple(t[row] for t in batch),
-                    False,
-                    shared,
-                )
-                for row in rows
-            ]
-            return torch.cat([loss for loss, _ in parts]), torch.cat([grad for _, grad in parts])
+        if not backend.vectorised and len(weights) > 1:  # one graph at a time stays in the cache
+            members = (one_member(member, weights, constants, batch, shared) for member in range(len(weights)))
+            losses, grads = zip(*(self.gradients(*own, backend, shared) for own in members), strict=True)
+            return torch.cat(losses), torch.cat(grads)
         with torch.enable_grad():
             leaf = weights.detach().requires_grad_()
-            losses = self.each(self.loss, leaf, constants, batch, vectorised, shared)
-            return losses.detach(), torch.autograd.grad(losses.sum(), leaf)[0]
+            loss = self.each(self.loss, leaf, constants, batch, backend, shared)
+            return loss.detach(), torch.autograd.grad(loss.sum(), leaf)[0]
+
+
+def one_member(
+    member: int, weights: Tensor, constants: Tensors, batch: Batch, shared: bool
+) -> tuple[Tensor, Tensors, Batch]:
+    """Views that make a cohort of one."""
+    row = slice(member, member + 1)
+    return weights[row], _rows(constants, row), batch if shared else take(batch, row)
 
 
 def _rows(tensors: Tensors, rows: int | slice | list[int]) -> Tensors:
     return {name: tensor[rows] for name, tensor in tensors.items()}
 
 
-def _members(
-    weights: Tensor, constants: Tensors, batch: Batch, shared: bool
-) -> Iterator[tuple[Tensor, Tensors, Batch]]:
-    for member, row in enumerate(weights.unbind() if len(weights) > 1 else [weights.squeeze(0)]):
-        yield row, _rows(constants, member), batch if shared else tuple(tensor[member] for tensor in batch)
+def _laid_out(weight: Tensor, backend: Backend) -> Tensor:
+    return weight.to(memory_format=torch.channels_last) if backend.channels_last and weight.dim() == 4 else weight
 
 
 class Population:
     """The members at one step: the Subject that a Task or a Cohort gives to its callbacks."""
 
     def __init__(
-        self, shape: Shape, points: Tensor, constants: Tensors, bases: Sequence[Basis | None], vectorised: bool
+        self, shape: Shape, points: Tensor, constants: Tensors, bases: Sequence[Basis | None], backend: Backend
     ) -> None:
-        self.shape, self.constants, self.bases, self.vectorised = shape, constants, bases, vectorised
+        self.shape, self.constants, self.bases, self.backend = shape, constants, bases, backend
         self.size, self.survey, self.examples = len(points), shape.survey, shape.examples
         basis = stacked(bases)
         self.weights = basis.push(points) if basis else points
@@ -118,9 +114,9 @@ class Population:
         return [Gradient(loss, grad, len(examples)) for loss, grad in zip(losses.tolist(), grads, strict=True)]
 
     def scores(self, members: Sequence[int], loss: bool, held_out: bool) -> list[dict[str, float]]:
-        def score(weights: Tensor, constants: Tensors, batch: Batch, vectorised: bool) -> tuple[Tensor, ...]:
+        def score(weights: Tensor, constants: Tensors, batch: Batch, backend: Backend) -> tuple[Tensor, ...]:
             with torch.no_grad():
-                return self.shape.each(self.shape.score, weights, constants, batch, vectorised).unbind(1)
+                return self.shape.each(self.shape.score, weights, constants, batch, backend).unbind(1)
 
         columns = {"loss": self._mean(score, self.examples, members)[0]} if loss else {}
         for name in ("test", "validation") if held_out else ():
@@ -132,7 +128,7 @@ class Population:
 
     def _mean(
         self,
-        function: Callable[[Tensor, Tensors, Batch, bool], tuple[Tensor, ...]],
+        function: Callable[[Tensor, Tensors, Batch, Backend], tuple[Tensor, ...]],
         examples: Examples,
         members: Sequence[int],
         held_out: bool = False,
@@ -141,10 +137,10 @@ class Population:
         objective, rows = self.objective(0).on(examples), list(members)
         weights, constants = self.weights[rows], _rows(self.constants, rows)  # copies, which BatchNorm may write to
         found = replace(self.survey, coupled=False) if held_out else self.survey
-        chunks = found.chunks(objective, copies=len(rows) if self.vectorised else 1)
+        chunks = found.chunks(objective, copies=len(rows) if self.backend.vectorised else 1)
         with objective.isolated(), _evaluating(self.shape.model) if held_out else nullcontext():
             return weighted_mean(
-                (size_of(c), *_precisely(function, weights, constants, c, self.vectorised)) for c in chunks
+                (size_of(c), *_precisely(function, weights, constants, c, self.backend)) for c in chunks
             )
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from bench.callbacks.subject import evaluation_weights
+from bench.engine.backend import Backend
 from bench.engine.basis import Basis
 from bench.engine.batches import Batches
 from bench.engine.loss import mean_loss
@@ -84,4 +85,4 @@ class Task(LightningModule):
         with torch.no_grad(), evaluation_weights([self.optimizer] if self.optimizer else []):
             point = self.point()
         constants = {name: tensor[None] for name, tensor in self.constants().items()}
-        return Population(self.shape, point[None], constants, [self.basis], vectorised=False)
+        return Population(self.shape, point[None], constants, [self.basis], Backend())

@@ -10,6 +10,7 @@ import torch
 from bench.callbacks.recorder import curvature_examples
 from bench.engine import acceleration
 from bench.engine.assembly import PLAIN, build_task, choose_device
+from bench.engine.backend import Backend
 from bench.engine.cohort import Cohort
 from bench.engine.optimizers import rule_of
 from bench.experiment.arms import Bench, starting_rates
@@ -75,7 +76,7 @@ def _speed(settings: Settings, device: torch.device, threads: int) -> Speed:
     shape, members = task.shape, min(MEMBERS, acceleration.most_members(task.shape, device))
     backend = acceleration.choose(shape, members, settings.steps, device, compile=False)
     if shape.survey.random or not settings.model.builtin:
-        backend = acceleration.Backend()
+        backend = Backend()
     cohort = Cohort([(task, 0.0)] * members, rule, backend)
     sample = shape.examples.at_most(EXAMPLES if device.type == "cpu" else 16 * EXAMPLES)
     before = torch.get_num_threads()

@@ -50,7 +50,7 @@ def size_of(batch: Batch) -> int:
     return sizes.pop()
 
 
-def take(batch: Batch, rows: slice | Tensor) -> Batch:
+def take(batch: Batch, rows: int | slice | Tensor) -> Batch:
     return map_tensors(lambda tensor: tensor[rows], batch)
 
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from pytorch_lightning import Trainer
 
-from bench.engine.acceleration import Backend
 from bench.engine.assembly import build_probes, build_task
+from bench.engine.backend import Backend
 from bench.engine.cohort import Cohort
 from bench.engine.optimizers import rule_of
 

@@ -1,0 +1,94 @@
+"""Each interface that users call, on small inputs and on large ones. Commands are timed whole, as new processes."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from bench import plugins
+from bench.callbacks import GradientDensity, GradientNoise
+from bench.cli.overrides import choices
+from bench.engine.assembly import build_task
+from bench.engine.loss import mean_loss
+from bench.probes import measure
+from benchmarks.noise import cross_entropy
+from benchmarks.setting import WORKLOADS, Row, Setting
+from benchmarks.stock import Stock, fit, loader
+
+
+def rows(setting: Setting) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        yield from _commands(setting, Path(name))
+        yield from _loading(setting, Path(name))
+    yield from _library(setting)
+
+
+def command(module: str, words: Sequence[str], status: int = 0) -> tuple[float, str]:
+    """Its seconds, and its peak memory."""
+    began = time.perf_counter()
+    process = subprocess.Popen(
+        [sys.executable, "-m", module, *words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    _, code, usage = os.wait4(process.pid, 0)
+    if os.waitstatus_to_exitcode(code) != status:
+        raise RuntimeError(f"python -m {module} {' '.join(words)} failed.")
+    return time.perf_counter() - began, f"{usage.ru_maxrss / 2**20:.1f} GB"
+
+
+def _commands(setting: Setting, out: Path) -> Iterator[Row]:
+    yield Row("bench.train --help", command("bench.train", ["--help"])[0])
+    yield Row("bench.train, a mistyped name", command("bench.train", ["optim=adagard"], status=2)[0])
+    seconds, memory = command("bench.train", [*setting.words("optim=adagrad"), f"out={out / 'default'}"])
+    yield Row("bench.train optim=adagrad", seconds, note=memory)
+    for line in ("model=cnn data=fashion_mnist", "model=gpt data=shakespeare"):
+        off, light = (
+            command("bench.train", [*setting.words(f"{line} probes={probes}"), f"out={out / line / probes}"])[0]
+            for probes in ("off", "light")
+        )
+        yield Row(f"bench.train {line} probes=light", light, "probes=off", off, note=f"adds {light / off - 1:.0%}")
+    yield Row(
+        "bench.study study=quick", command("bench.study", [*setting.words("study=quick"), f"out={out / 'quick'}"])[0]
+    )
+    yield Row("bench.report of that study", command("bench.report", [f"out={out / 'quick'}"])[0])
+
+
+def _loading(setting: Setting, out: Path) -> Iterator[Row]:
+    before = os.environ.get("BENCH_CACHE")
+    os.environ["BENCH_CACHE"] = str(out / "cache")
+    for name in (
+        "digits",
+        *(["fashion_mnist"] if setting.root else []),
+        *(n for n in choices("data") if n in setting.paths),
+    ):
+        load = partial(plugins.build, "data", setting.settings(f"data={name}").data)
+        first = setting.seconds(load)
+        yield Row(f"loading {name}, from the cache", setting.seconds(load), "the first time", first, "ms")
+    os.environ["BENCH_CACHE"] = before or ""
+
+
+def _library(setting: Setting) -> Iterator[Row]:
+    for name, count in (("digits CNN", 1024), ("ResNet-18", 128), ("GPT-10M", 64)):
+        count *= 1 if name == "digits CNN" or not setting.gpu else 16
+        settings = setting.settings(f"{WORKLOADS[name]} data.subset={count}")
+        task = build_task(settings, setting.device)
+        work = partial(measure, task.model, cross_entropy, task.batches.data.train, 32, curvature=False)
+        yield Row(f"measure, no curvature, {name}, {count:,} examples", setting.seconds(work))
+        steps, probes = (
+            200 if name == "digits CNN" or setting.gpu else 4,
+            [GradientNoise(_loss, 100), GradientDensity()],
+        )
+        bare, probed = (
+            setting.seconds(partial(fit, setting, Stock(task.model), callbacks, loader(setting, task, steps)))
+            for callbacks in ([], probes)
+        )
+        yield Row(f"own Trainer, {steps} steps, noise every 100, {name}", probed, "no callbacks", bare)
+
+
+def _loss(module: Stock, batch: tuple[Tensor, Tensor]) -> Tensor:
+    return mean_loss(module.model, batch)

@@ -1,0 +1,60 @@
+"""Time and memory at ten times the examples, parameters, steps or conditions, and on 10 million parameters.
+
+Each case runs in a process of its own, forked after the imports, so that its peak memory is its own.
+"""
+
+import contextlib
+import io
+import multiprocessing
+import resource
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+
+import torch
+
+from benchmarks.setting import WORKLOADS, Row, Setting
+
+BASE = (
+    "model=mlp model.hidden=[32] data=fashion_mnist data.subset=4000 steps=400 probes.count=2 probes.curvature_count=0"
+)
+STUDY = "study=quick only=mlp steps=50 probes.count=4 seeds.tune=1 seeds.compare=2 launcher.workers=1"
+LARGER = {"examples": "data.subset=40000", "parameters": "model.hidden=[320]", "steps": "steps=4000 probes.count=20"}
+LARGE = "data.test_subset=32 steps=1 probes.count=1 probes.curvature_count=0"
+
+
+def rows(setting: Setting) -> Iterator[Row]:
+    cases = [(f"10× the {name}", "train", BASE, f"{BASE} {words}") for name, words in LARGER.items()]
+    scales = [",".join(str(scale) for scale in range(2, 2 + count)) for count in (1, 10)]
+    cases.append(("10× the conditions", "study", *(f"{STUDY} \"bases=['spiked basis.scale={s}']\"" for s in scales)))  # type: ignore[arg-type]
+    small = {}
+    for work, module, base, larger in cases:
+        if base not in small:
+            small[base] = _isolated(setting, module, base)
+        (seconds, memory), (before, less) = _isolated(setting, module, larger), small[base]
+        yield Row(
+            f"bench.{module}, {work}", seconds, "the small case", before, note=f"{memory:.2f} GB against {less:.2f}"
+        )
+    for name in ("ResNet-18", "GPT-10M"):
+        sample = "data.subset=256 probes.budget=120" if setting.gpu else "data.subset=4 batch_size=4 probes.budget=24"
+        seconds, memory = _isolated(setting, "train", f"{WORKLOADS[name]} {LARGE} {sample}")
+        yield Row(f"bench.train with every probe once, {name}, {sample}", seconds, note=f"{memory:.1f} GB")
+
+
+def _isolated(setting: Setting, module: str, line: str) -> tuple[float, float]:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "bench.cli.runs", "bench.cli.studies"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(_run, setting, module, line).result()
+
+
+def _run(setting: Setting, module: str, line: str) -> tuple[float, float]:
+    """Seconds, and the peak GB of the GPU or of the process."""
+    main, quiet = import_module(f"bench.{module}").main, io.StringIO()
+    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
+        seconds = setting.seconds(lambda: main([*setting.words(line), f"out={out}"]))
+    peak = (
+        torch.cuda.max_memory_allocated() if setting.gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    )
+    return seconds, peak / 2**30
