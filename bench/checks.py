@@ -25,7 +25,7 @@ def typed(key: str, value: Any, annotation: Any) -> Any:
         return value.lower()
     if isinstance(value, float) and not math.isfinite(value):
         raise InputError(f"{key}={value}, but it must be finite.")
-    if isinstance(value, int) and not isinstance(value, bool) and str in (annotation, *get_args(annotation)):
+    if isinstance(value, int) and not isinstance(value, bool) and annotation in (str, str | None):
         return str(value)  # a folder or a column may be named 2024
     try:
         return _adapter(annotation).validate_python(value, strict=True)
@@ -37,3 +37,9 @@ def typed(key: str, value: Any, annotation: Any) -> Any:
 def require(holds: bool, key: str, value: Any, wanted: str) -> None:
     if not holds:
         raise InputError(f"{key}={value}, but it must be {wanted}.")
+
+
+def require_positive(**values: float | None) -> None:
+    """None passes: it asks for a default."""
+    for key, value in values.items():
+        require(value is None or 0 < value < math.inf, key, value, "positive and finite")

@@ -3,19 +3,23 @@
 import ast
 import hashlib
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.metadata import distribution, packages_distributions
-from importlib.util import resolve_name
+from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 from bench.checks import suggestion, typed
 from bench.errors import InputError
 from bench.settings import Part, digest
+
+FOUNDATIONS = ("torch", "numpy")
+_distributions = cache(packages_distributions)
 
 
 def resolve(group: str, target: str) -> Callable[..., Any]:
@@ -32,12 +36,16 @@ def resolve(group: str, target: str) -> Callable[..., Any]:
 
 
 def build(group: str, part: Part, *arguments: Any) -> Any:
-    """Call a part's target. Its ValueError or OSError is its way to refuse bad input."""
+    """Call a part's target. Its ValueError or OSError is its way to refuse bad input.
+
+    The user's own may also assert, or trip over an argument of the wrong type, which we cannot check for it.
+    """
     target = resolve(group, part.target)
     options = _checked_options(group, part, len(arguments))
+    refusals = (ValueError, OSError) if part.builtin else (ValueError, OSError, TypeError, AssertionError)
     try:
         return target(*arguments, **options)
-    except (ValueError, OSError) as error:
+    except refusals as error:
         raise InputError(str(error) if part.builtin else f"{part.target}: {error}") from error
 
 
@@ -51,7 +59,9 @@ def _checked_options(group: str, part: Part, positional: int) -> dict[str, Any]:
         unknown = [key for key in part.options if f"'{key}'" in str(error)]
         hint = suggestion(unknown[0], signature.parameters) if unknown else ""
         raise InputError(f"{part.target} does not fit its {group} keys: {error}.{hint}") from error
-    hints = _hints(target) if part.builtin else {}
+    if not part.builtin:
+        return part.options
+    hints = _hints(target)
     return {key: typed(f"{group}.{key}", value, hints.get(key, Any)) for key, value in part.options.items()}
 
 
@@ -65,11 +75,27 @@ def _hints(target: Any) -> Mapping[str, Any]:
     return hints
 
 
+def fingerprint(group: str, part: Part) -> str:
+    """Of a part's code, and of any file that an argument of the user's own model names, such as pretrained weights."""
+    texts = (
+        [] if part.builtin or group != "model" else [value for value in part.options.values() if isinstance(value, str)]
+    )
+    files = sorted(filter(os.path.isfile, map(os.path.expanduser, texts)))
+    source = source_fingerprint(group, part.target)
+    return digest([source, *(_checksum(file, Path(file).stat().st_mtime_ns) for file in files)]) if files else source
+
+
+@cache
+def _checksum(file: str, modified: int) -> str:
+    """`modified` only keeps the cache fresh."""
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest()
+
+
 @cache
 def source_fingerprint(group: str, target: str) -> str:
     """Changes when the target's module does, or a module of the user's that it imports, however indirectly.
 
-    An installed library counts by its version and its list of file checksums.
+    An installed library counts by its version and its list of file checksums, unless every run rests on it alike.
     """
     defined_in = getattr(resolve(group, target), "__module__", None)
     pending, sources = [target.rpartition(".")[0], *filter(None, [defined_in])], {}
@@ -83,6 +109,8 @@ def source_fingerprint(group: str, target: str) -> str:
         if {"site-packages", "dist-packages"} & set(path.parts) and top != "bench":
             if top in roots:
                 sources[name] = digest([hashlib.sha256(path.read_bytes()).hexdigest(), _installed(top)])
+            elif top not in FOUNDATIONS:
+                sources[top] = digest(_installed(top))
         elif top != "bench" or name.startswith("bench.builtin."):
             sources[name] = hashlib.sha256(path.read_bytes()).hexdigest()
             pending += _imports(name, path) if path.suffix == ".py" else []
@@ -94,16 +122,19 @@ def _file_of(name: str) -> Path | None:
     if name in sys.modules:
         origin = getattr(sys.modules[name], "__file__", None)
         return Path(origin) if origin and Path(origin).is_file() else None
+    if not name:
+        return None
     spec, places = None, None
     for depth in range(name.count(".") + 1):
         prefix = ".".join(name.split(".")[: depth + 1])
         if prefix in sys.modules:
             places = list(getattr(sys.modules[prefix], "__path__", []))
-        elif spec := PathFinder.find_spec(prefix.rpartition(".")[2], places):
+        # Only the first asks every finder, such as that of an editable install. For a later one it would import.
+        elif spec := PathFinder.find_spec(prefix.rpartition(".")[2], places) if depth else find_spec(prefix):
             places = list(spec.submodule_search_locations or [])
         else:
             return None
-    return Path(spec.origin) if spec and spec.origin else None
+    return Path(spec.origin) if spec and spec.origin and spec.has_location else None
 
 
 def _imports(name: str, path: Path) -> Iterator[str]:
@@ -119,6 +150,6 @@ def _imports(name: str, path: Path) -> Iterator[str]:
 
 @cache
 def _installed(package: str) -> list[str]:
-    found = [distribution(name) for name in sorted(packages_distributions().get(package, []))]
+    found = [distribution(name) for name in sorted(_distributions().get(package, []))]
     records = (line for each in found for line in (each.read_text("RECORD") or "").splitlines())
     return [each.version for each in found] + sorted(r for r in records if r.startswith(package) and ".py," in r)

@@ -54,11 +54,12 @@ class Probing:
         if self.every:
             return sorted({*range(0, total, self.every), total})
         power = 2 if self.spacing == "early" else 1
-        return sorted({round(total * (index / self.count) ** power) for index in range(self.count + 1)})
+        count = min(self.count, 2 * total + 1)  # enough to reach every step
+        return sorted({round(total * (index / count) ** power) for index in range(count + 1)})
 
     def curvature_steps(self, total: int) -> list[int]:
         steps, count = self.steps(total), self.curvature_count
-        if count is None:
+        if count is None or count > total:
             return steps
         wanted = [total * index / max(1, count) for index in range(count + 1)]
         return sorted({min(steps, key=lambda step: abs(step - near)) for near in wanted})

@@ -44,6 +44,7 @@ class Dataset:
     validation: Split | None = None
     notes: tuple[str, ...] = ()  # what the user should be told, such as that a test split was held out
     augmented: bool = False
+    rotatable: bool = True  # whether `train` still gives σ after a change of basis that mixes coordinates
 
     def draw(self, indices: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """All that is random about the batches made of these examples: (..., B) to (..., B, k)."""

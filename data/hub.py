@@ -20,6 +20,8 @@ def hub_tables(hub_id: str) -> dict[str, pa.Table]:
     # `datasets` retries an unreachable hub for minutes. Offline, it turns to its own cache at once.
     obstacle, offline = ask_once(repository), datasets.config.HF_HUB_OFFLINE
     datasets.config.HF_HUB_OFFLINE = offline or obstacle is not None
+    counting = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request to a usage counter, which is no part of a download
     try:
         loaded = datasets.load_dataset(repository, config or None)
     except Exception as error:  # the hub's client, its HTTP library and each file format raise their own
@@ -28,7 +30,7 @@ def hub_tables(hub_id: str) -> dict[str, pa.Table]:
             "the name (owner/name or owner/name:config) and the network, or point data.path at a local copy."
         ) from error
     finally:
-        datasets.config.HF_HUB_OFFLINE = offline
+        datasets.config.HF_HUB_OFFLINE, datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = offline, counting
     tables = {SPLITS[split]: part.data.table for split, part in loaded.items() if split in SPLITS}
     if "train" not in tables:
         raise ValueError(f"{hub_id} has no split named train; it has {', '.join(map(str, loaded))}.")

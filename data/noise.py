@@ -35,13 +35,12 @@ def load(dimension: int = 64, examples: int | None = None) -> Dataset:
     examples = most if examples is None else examples
     if not 2 <= examples <= most or examples.bit_count() != 1:
         raise ValueError(f"data.examples={examples}, but at this dimension it must be a power of 2 from 2 to {most}.")
-    note = f"With {examples} fixed examples of noise, σ is exact unless the basis is rotated: that needs {enough:,}."
     return Noise(
         Spec("noise", (dimension,), 0),
         train=_signs(examples, dimension),
         test=_signs(2, dimension),
         fingerprint=f"noise-{dimension}-{examples}",
-        notes=(note,) if examples < enough else (),
+        rotatable=examples >= enough,
     )
 
 

@@ -1,6 +1,5 @@
 """A stranger's LightningModule as a Subject."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,12 +12,11 @@ from bench.errors import InputError
 from bench.probes.examples import Batch, Examples, map_tensors
 from bench.probes.gradient import Gradient, full_gradient
 from bench.probes.isolation import own_randomness
-from bench.probes.layout import COMPILED
+from bench.probes.layout import NameFilter, selected
 from bench.probes.objective import Loss, Objective
 from bench.probes.sampling import batch_size_of, is_augmented, is_random, refuse_streams, sample_of
 from bench.probes.survey import SAMPLE, survey
 
-NameFilter = str | Sequence[str] | Callable[[str], bool]
 SHARDED = ("FSDP", "DeepSpeed", "ModelParallel")
 
 
@@ -64,7 +62,7 @@ class Foreign:
     def __init__(self, trainer: Trainer, module: LightningModule, sources: Sequence[Source], count: int) -> None:
         self.trainer, self.module = trainer, module
         self.losses = [source.loss for source in sources if source.loss]
-        self.names = _only("parameters", [_selected(module, s.parameters) for s in sources if s.parameters])
+        self.names = _only("parameters", [selected(module, s.parameters) for s in sources if s.parameters])
         data = _only("data", [s.data for s in sources if s.data is not None], _identity_of)
         if data is None:
             refuse_streams(data := trainer.train_dataloader)
@@ -89,11 +87,8 @@ class Foreign:
         # A schedule-free optimizer that its owner has put in evaluation mode must stay in it.
         training = [o for o in self.trainer.optimizers if o.param_groups[0].get("train_mode", True)]
         with evaluation_weights(training):
-            objective = Objective.of(self.module, loss, self.examples, self.given_batch_size or pooled, self._includes)
+            objective = Objective.of(self.module, loss, self.examples, self.given_batch_size or pooled, self.names)
         return replace(objective, micro_batch=self.micro_batch)
-
-    def _includes(self, name: str) -> bool:
-        return self.names is None or name in self.names
 
     def _as_trained_on(self, batch: Batch) -> Batch:
         """A copy, passed through the hooks that may transform it on its way to `training_step`, and off the GPU."""
@@ -108,16 +103,6 @@ class Foreign:
                 values.append(objective.evaluate(objective.weights, objective.sample(SAMPLE)).loss)
         if not all(torch.allclose(value, values[0], equal_nan=True) for value in values):
             raise InputError("The probes share one loss, but were given different ones: pass loss= to one of them.")
-
-
-def _selected(module: LightningModule, wanted: NameFilter) -> list[str]:
-    """A function of the name, or regular expressions of which one must be found in it."""
-    patterns = [wanted] if isinstance(wanted, str) else wanted
-    passes = patterns if callable(patterns) else lambda name: any(re.search(p, name) for p in patterns)
-    names = [name for name, _ in module.named_parameters()]
-    if not (chosen := [name for name in names if passes(name.replace(COMPILED, ""))]):
-        raise InputError(f"parameters= matches no parameter. Their names begin {', '.join(names[:4])}.")
-    return chosen
 
 
 def _identity_of(data: Any) -> Any:

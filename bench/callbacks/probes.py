@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from bench.callbacks.foreign import NameFilter, Source
+from bench.callbacks.foreign import Source
 from bench.callbacks.journal import Journal
 from bench.callbacks.recorder import Request
-from bench.errors import InputError
+from bench.checks import require_positive, typed
 from bench.probes.curvature import BUDGET, GAP
-from bench.probes.measurement import require_positive
+from bench.probes.layout import NameFilter
 from bench.probes.objective import Loss
 
 # Lightning ships under two names, and each one's Trainer accepts only its own Callback.
@@ -54,10 +54,9 @@ class Probe(EitherCallback):
         require_positive(
             every=None if isinstance(every, Collection) else every, examples=examples, batch_size=batch_size
         )
-        if save not in ("ends", "all", "none"):
-            raise InputError(f"save={save!r}, but it must be 'ends', 'all' or 'none'.")
         self.source = Source(loss, data, parameters, batch_size)
-        self.every, self.examples, self.out, self.save = every, examples, out, save
+        self.every, self.examples, self.out = every, examples, out
+        self.save = typed("save", save, Literal["ends", "all", "none"])
         self.journal = Journal()
         self.leads = False
 

@@ -61,6 +61,18 @@ class Record:
         if self.folder:
             self.folder.write_tables(self.rows, self.layers)
 
+    def imprecisions(self, gap: float) -> list[str]:
+        """Which figures are less exact than by default. `gap` is the one that was asked of L."""
+        last, found = self.rows[-1], []
+        if last.get("grad/noise_floor", 0) > 0:
+            found.append(
+                f"∇F and σ are estimates from {last['grad/examples']:,.0f} examples: at the end ‖∇F‖₁ is "
+                f"{last['grad/l1']:.3g}, with a noise floor of {last['grad/noise_floor']:.3g}."
+            )
+        if any(row.get("curvature/l1", 0) > (1.0001 + gap) * row.get("curvature/l1_lower", 0) for row in self.rows):
+            found.append(f"L is valid, but not always within {gap:.0%} of its lower bound. Raise probes.budget.")
+        return found
+
     def summary(self) -> dict[str, Any]:
         return {
             "status": "diverged" if self.diverged else "finished",

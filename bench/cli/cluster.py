@@ -16,6 +16,7 @@ from bench.experiment.preparation import prepare, verify
 from bench.experiment.slurm import USUAL_ARRAY_LIMIT, SlurmJob, Submission
 from bench.experiment.slurm_script import SlurmLauncher
 from bench.experiment.slurm_status import Queue
+from bench.reporting.wording import counted
 from bench.results.study_folder import REPORT, StudyFolder
 from bench.settings import Logger, Machine
 
@@ -37,7 +38,7 @@ def submit(request: StudyRequest, launcher: SlurmLauncher) -> None:
                 slurm_client.rehearse(job.script.arguments(), job.script.text())
         prepare(request.design, folder, request.output.overwrite)
         if live := submission.queue.live_tasks():
-            terminal().print(f"Already queued or running: {_tasks(len(live))}.")
+            terminal().print(f"Already queued or running: {counted(len(live), 'task')}.")
         for job, id in submission.submit(jobs):
             terminal().print(f"Submitted job {id}: {_describe(job)}.")
     if jobs or live or submission.queue.live_reports():
@@ -53,9 +54,7 @@ def _plan(request: StudyRequest, launcher: SlurmLauncher, limit: int) -> tuple[S
     queue = Queue.of(bench.folder)  # first, so that a task which ends meanwhile is seen as live or as done
     if output.overwrite:
         queue.require_idle("overwrite")
-        missing = [local.Assignment(each.name, each.arms, design.baseline) for each in design.conditions]
-    else:
-        missing = local.missing(design, bench)
+    missing = local.missing(design, bench, output.overwrite)
     submission = Submission(design.name, bench, launcher, queue, _logger_keys(output.logger))
     return submission, submission.jobs(missing, limit)
 
@@ -80,8 +79,4 @@ def _print_scripts(jobs: Sequence[SlurmJob]) -> None:
 
 
 def _describe(job: SlurmJob) -> str:
-    return f"an array of {_tasks(len(job.tasks))}" if job.tasks else "the report, which follows every array"
-
-
-def _tasks(number: int) -> str:
-    return f"{number:,} task{'s' * (number != 1)}"
+    return f"an array of {counted(len(job.tasks), 'task')}" if job.tasks else "the report, which follows every array"

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from bench.checks import require, typed
+from bench.checks import require, require_positive, typed
 from bench.cli.overrides import Config
 from bench.cli.reading import read
 from bench.errors import InputError
@@ -29,9 +29,8 @@ def slurm_launcher(config: Config) -> SlurmLauncher:
     options = _options("options", config), _options("report_options", config, allowed=("time", "cpus-per-task"))
     plain = config | {"setup": setup, "gpus": config["gpus"] or None}
     launcher = read(SlurmLauncher, plain, "launcher.", options=options[0], report_options=options[1])
-    for key in ("cpus", "max_running", "per_task", "grace", "array_size"):
-        value = getattr(launcher, key)
-        require(value is None or value > 0, f"launcher.{key}", value, "positive")
+    sizes = ("cpus", "max_running", "per_task", "grace", "array_size")
+    require_positive(**{f"launcher.{key}": getattr(launcher, key) for key in sizes})
     require(launcher.requeues >= 0, "launcher.requeues", launcher.requeues, "0 or more")
     counted = re.fullmatch(r"(\S+:)?[1-9]\d*", launcher.gpus or "1")
     require(bool(counted), "launcher.gpus", launcher.gpus, "a number, or a type and a number, such as a100:1")

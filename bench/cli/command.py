@@ -1,6 +1,7 @@
 """The frame of every command: help, signals, one-line errors and exit statuses."""
 
 import argparse
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -47,6 +48,11 @@ def run(main: Callable[[Sequence[str]], object]) -> NoReturn:
     except InputError as error:
         print(f"Error: {' '.join(str(error).split())}", file=sys.stderr)
         sys.exit(2)
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error))):
+            raise
+        print("Error: Out of memory. Try a smaller model, batch_size or data.subset.", file=sys.stderr)
+        sys.exit(1)
     except signals.Interrupted as stop:
         print(f"Stopped by {stop.signal.name}. Run the same command to continue.", file=sys.stderr)
         sys.exit(128 + stop.signal)

@@ -1,9 +1,10 @@
 """From a plain config to typed values, with each value checked."""
 
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
-from bench.checks import require, typed
+from bench.checks import require, require_positive, typed
 from bench.cli.overrides import Config
 from bench.errors import InputError
 from bench.settings import PARTS, Machine, Part, Probing, Schedule, Settings
@@ -26,8 +27,7 @@ def settings_of(config: Config) -> Settings:
     positive = {"optim.lr": lr, "batch_size": settings.batch_size, "clip": schedule.clip}
     for name in ("every", "count", "examples", "curvature_examples", "gap", "budget"):
         positive[f"probes.{name}"] = getattr(probes, name)
-    for key, value in positive.items():
-        require(value is None or value > 0, key, value, "positive")
+    require_positive(**positive)
     counts = {"steps": settings.steps, "warmup": schedule.warmup, "probes.curvature_count": probes.curvature_count}
     for key, value in counts.items():
         require(value is None or value >= 0, key, value, "0 or more")
@@ -41,6 +41,11 @@ def machine_of(config: Config) -> Machine:
     machine = read(Machine, config)
     require(machine.save_seconds >= 0, "save_seconds", machine.save_seconds, "0 or more")
     return machine
+
+
+def out_of(config: Config) -> Path | None:
+    out = typed("out", config["out"], str | None)
+    return Path(out).expanduser() if out else None
 
 
 def _part(group: str, config: Config) -> Part:

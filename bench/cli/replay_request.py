@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.checks import typed
 from bench.cli.overrides import configure, single
-from bench.cli.reading import read, settings_of
+from bench.cli.reading import out_of, read, settings_of
 from bench.errors import InputError
 from bench.results.files import require_writable
 from bench.settings import Part
@@ -37,8 +36,8 @@ def read_request(words: Sequence[str]) -> ReplayRequest:
     chosen = single(words)
     config = configure("lower_bound", chosen)
     # The optimizer's keys mean what they do in training, and pass the same checks.
-    training = settings_of(configure("train", {k: v for k, v in chosen.items() if k.lower().startswith("optim")}))
-    out = Path(config["out"]).expanduser() if typed("out", config["out"], str | None) else None
+    training = settings_of(configure("train", {k: v for k, v in chosen.items() if k.startswith("optim")}))
+    out = out_of(config)
     request = read(ReplayRequest, config, optim=training.optim, lr=training.lr, out=out)
     if query_bound(request.dim, request.eps) * request.dim > MAX_KNOTS:
         raise InputError(

@@ -26,7 +26,7 @@ LINES = {
 
 def carry_out(request: ReplayRequest) -> Path:
     settings = digest(request.config())
-    identity = digest([settings, plugins.source_fingerprint("optim", request.optim.target)])
+    identity = digest([settings, plugins.fingerprint("optim", request.optim)])
     plan = {"identity": identity, "settings": settings}
     name = slug(f"lower_bound-{request.optim.name}-d{request.dim}-eps{request.eps:g}-{identity[:8]}")
     folder = ReplayFolder(request.out or Path("runs") / name)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.checks import typed
 from bench.cli.overrides import configure, single
+from bench.cli.reading import out_of
 from bench.cli.request import logger_of
 from bench.errors import InputError
 from bench.results.files import require_writable
@@ -20,9 +20,8 @@ class ReportRequest:
 
 def read_request(words: Sequence[str]) -> ReportRequest:
     config = configure("report", single(words))
-    if not typed("out", config["out"], str | None):
+    if not (folder := out_of(config)):
         raise InputError("Name the folder of a study or of some runs, such as out=runs/quick.")
-    folder = Path(str(config["out"])).expanduser()
     if not folder.is_dir():
         raise InputError(f"out={folder} is not a folder. Name the out of a bench.study or bench.train command.")
     require_writable(folder)

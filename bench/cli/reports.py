@@ -8,9 +8,9 @@ from bench.errors import InputError
 from bench.experiment.tables import tabulate
 from bench.reporting.runs_report import write_runs_report
 from bench.reporting.study_report import write_study_report
-from bench.results.run import find_runs
+from bench.results.run import find_runs, find_studies
 from bench.results.study import load_study
-from bench.results.study_folder import MANIFEST, StudyFolder
+from bench.results.study_folder import StudyFolder
 
 LOCK = ".report.lock"
 
@@ -24,8 +24,7 @@ def write_report(folder: Path) -> Path:
         with FileLock(folder / LOCK):
             tabulate(stored)
             return write_study_report(load_study(folder))
-    studies = sorted(path.parent for path in folder.rglob(MANIFEST))
-    runs = [run for run in find_runs(folder) if not any(map(run.folder.is_relative_to, studies))]
+    studies, runs = find_studies(folder), find_runs(folder)
     if not runs:
         way_out = f"Name one of its studies, such as out={studies[0]}." if studies else "bench.train makes runs."
         raise InputError(f"{folder} is not a study, and has no run of its own in or under it. {way_out}")

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.checks import require, typed
+from bench.cli.idle_keys import warn_of_idle_keys
 from bench.cli.overrides import Config, combinations, configure, parse
-from bench.cli.reading import machine_of, read, settings_of
+from bench.cli.reading import machine_of, out_of, read, settings_of
 from bench.errors import InputError
 from bench.results.files import require_writable
 from bench.settings import Logger, Machine, Settings
-
-MAX_RUNS = 100_000
 
 
 @dataclass(frozen=True)
@@ -33,19 +32,17 @@ class TrainRequest:
 
 def read_request(words: Sequence[str], multirun: bool) -> TrainRequest:
     axes = parse(words, sweeps=multirun)
-    swept, total = [axis.key for axis in axes if len(axis.values) > 1], 1
-    for axis in axes:
-        total *= len(axis.values)
-    if not 0 < total <= MAX_RUNS:
-        raise InputError(f"That is {total:,} runs, and one command takes from 1 to {MAX_RUNS:,}.")
+    swept = [axis.key for axis in axes if len(axis.values) > 1]
     configs = {" ".join(f"{key}={c[key]}" for key in swept): configure("train", c) for c in combinations(axes)}
     if len(outputs := {output_of(config) for config in configs.values()}) > 1:
         raise InputError("out, overwrite, device, compile and logger take one value for a whole multirun.")
-    return TrainRequest({label: settings_of(config) for label, config in configs.items()}, multirun, outputs.pop())
+    runs = {label: settings_of(config) for label, config in configs.items()}
+    warn_of_idle_keys([axis.key for axis in axes], list(runs.values()))
+    return TrainRequest(runs, multirun, outputs.pop())
 
 
 def output_of(config: Config) -> Output:
-    out = Path(config["out"]).expanduser() if typed("out", config["out"], str | None) else None
+    out = out_of(config)
     require_writable(out or Path("runs"))
     return Output(out, typed("overwrite", config["overwrite"], bool), machine_of(config), logger_of(config))
 

@@ -1,5 +1,6 @@
 """Carry out a `bench.train` command."""
 
+import shlex
 from pathlib import Path
 
 from bench.cli.live import live
@@ -36,7 +37,8 @@ def carry_out(request: TrainRequest) -> list[Path]:
         terminal().print(f"{which} already finished. overwrite=true runs it again.")
     if request.multirun:
         print_runs({label or job.folder.path.name: job.folder for label, job in jobs.items()})
-        terminal().print(f"Run folders: {root}. Compare them with: python -m bench.report out={root}")
+        report = shlex.join(["python", "-m", "bench.report", f"out={root}"])
+        terminal().print(f"Run folders: {root}. Compare them with: {report}")
     else:
         _present(jobs[""])
     return [job.folder.path for job in jobs.values()]
@@ -49,7 +51,7 @@ def folder_name(settings: Settings) -> str:
 
 
 def _present(job: Job) -> None:
-    print_run(job.folder, job.settings.probes.gap)
+    print_run(job.folder)
     figure = job.folder.path / FIGURE
     if not figure.exists():
         from bench.reporting.run_figure import save_run_figure

@@ -6,6 +6,7 @@ from bench.cli.study_request import StudyRequest
 from bench.cli.study_summary import print_estimate, print_study
 from bench.cli.summary import terminal
 from bench.cli.uploads import require_key, send_or_warn
+from bench.engine.assembly import choose_device
 from bench.engine.process import keep_freed_memory
 from bench.experiment import local
 from bench.experiment.arms import Bench
@@ -21,9 +22,11 @@ def carry_out(request: StudyRequest) -> None:
     design, folder = request.design, StudyFolder(request.folder)
     bench = Bench(folder, design.protocol, request.output.machine)
     folder.require_own(design.name)
+    choose_device(bench.machine.device)  # refused now, before anything is discarded
     verify(design)
     if request.dry_run:
-        print_estimate(design, estimate(local.missing(design, bench), bench, request.launcher))
+        missing = local.missing(design, bench, request.output.overwrite)
+        print_estimate(design, estimate(missing, bench, request.launcher))
         return
     if logger := request.output.logger:
         require_key(logger)
@@ -39,10 +42,7 @@ def carry_out(request: StudyRequest) -> None:
             def done(assignment: local.Assignment) -> None:
                 progress.update(line, advance=len(assignment.arms), note=assignment.condition)
                 if not progress.console.is_terminal:
-                    progress.console.print(
-                        f"Finished {assignment.condition}: {', '.join(a.optimizer for a in assignment.arms)}",
-                        markup=False,
-                    )
+                    progress.console.print(f"Finished {assignment}", markup=False)
 
             local.launch(assignments, bench, request.launcher, done)
         report = write_report(folder.path)

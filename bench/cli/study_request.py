@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.checks import require, suggestion, typed
+from bench.checks import require_positive, suggestion, typed
 from bench.cli.cluster_request import slurm_launcher
+from bench.cli.idle_keys import warn_of_idle_keys
 from bench.cli.overrides import Config, configure, single
 from bench.cli.reading import read
 from bench.cli.request import Output, output_of
-from bench.cli.study_file import DEFAULTS, is_study_key, read_design, study_path
+from bench.cli.study_design import WORDS, is_study_key, read_design
+from bench.cli.study_file import DEFAULTS, study_path
 from bench.errors import InputError
 from bench.experiment.design import Design, LocalLauncher
 from bench.results.files import slug
@@ -30,9 +32,11 @@ def read_request(words: Sequence[str]) -> StudyRequest:
     for key in given:
         if not is_study_key(key) and key.partition(".")[0] in ("seed", "seeds", "grid", "basis", "rule", "optim"):
             raise InputError(f"A study has no key '{key}'.{suggestion(key, DEFAULTS)}")
-    config = configure("study", {key: value for key, value in given.items() if not is_study_key(key)})
+    own = {key: value for key, value in given.items() if not is_study_key(key)}
+    config = configure("study", own, also=[*DEFAULTS, *WORDS["workloads"]])
     path = study_path(typed("study", config["study"], str))
     design = read_design(path, {key: value for key, value in given.items() if is_study_key(key)})
+    warn_of_idle_keys(list(given), [arm.settings for condition in design.conditions for arm in condition.arms])
     output, launcher = output_of(config), _launcher(config["launcher"])
     folder = output.out or Path("runs") / (slug(design.name) or "study")
     dry_run, status = (typed(key, config[key], bool) for key in ("dry_run", "status"))
@@ -41,6 +45,5 @@ def read_request(words: Sequence[str]) -> StudyRequest:
 
 def _launcher(config: Config) -> LocalLauncher:
     launcher = read(LocalLauncher, config, "launcher.")
-    for key, value in vars(launcher).items():
-        require(value is None or value > 0, f"launcher.{key}", value, "positive")
+    require_positive(**{f"launcher.{key}": value for key, value in vars(launcher).items()})
     return slurm_launcher(config) if config["name"] == "slurm" else launcher

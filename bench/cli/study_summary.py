@@ -1,6 +1,5 @@
 """What `bench.study` prints."""
 
-import math
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +7,7 @@ from rich.filesize import decimal
 
 from bench.cli.summary import BOUNDS, print_table, terminal
 from bench.experiment.design import Design
+from bench.reporting.wording import interval, number
 from bench.results.study import Study
 
 if TYPE_CHECKING:
@@ -49,13 +49,13 @@ def _rows(table: Any, rule: str) -> list[dict[str, Any]]:
 def _condition(row: dict[str, Any]) -> list[str]:
     flags = [f"{row[s]} diverged on {row[f'diverged_{s}']}" for s in ("baseline", "challenger") if row[f"diverged_{s}"]]
     flags += [f"{row[s]} at its grid's {row[f'edge_{s}']} edge" for s in ("baseline", "challenger") if row[f"edge_{s}"]]
-    losses = f"{_number(row['loss_baseline'])} / {_number(row['loss_challenger'])}"
+    losses = f"{number(row['loss_baseline'])} / {number(row['loss_challenger'])}"
     measured = [_interval(row, "ratio"), _interval(row, "speedup")]
-    return [row["condition"], row["challenger"], _number(row["predicted"]), *measured, losses, "; ".join(flags)]
+    return [row["condition"], row["challenger"], number(row["predicted"]), *measured, losses, "; ".join(flags)]
 
 
 def _place(row: dict[str, Any]) -> list[str]:
-    counts = [str(row["defeats"]), _number(row["seconds_per_step"]), str(row["trials"])]
+    counts = [str(row["defeats"]), number(row["seconds_per_step"]), str(row["trials"])]
     return [row["optimizer"], str(row["rank"]), _interval(row, "speedup"), _interval(row, "ratio"), *counts]
 
 
@@ -65,8 +65,4 @@ def _verdict(found: dict[str, Any]) -> str:
 
 
 def _interval(row: dict[str, Any], name: str) -> str:
-    return f"{_number(row[name])} [{_number(row[f'{name}_low'])}, {_number(row[f'{name}_high'])}]"
-
-
-def _number(value: float) -> str:
-    return "–" if math.isnan(value) else f"{value:.3g}"
+    return interval(row[name], row[f"{name}_low"], row[f"{name}_high"])

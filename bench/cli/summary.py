@@ -42,13 +42,13 @@ def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]], text_colu
     Console(markup=False, emoji=False, highlight=False, width=10_000).print(table)
 
 
-def print_run(folder: RunFolder, gap: float) -> None:
+def print_run(folder: RunFolder) -> None:
     summary, rows = folder.summary(), folder.rows()
     ends = [rows[0], rows[-1]][: len(rows)]
     shown = [key for key in LINES if any(key in row for row in ends)]
     headers = [f"d = {summary['d']:,}", *(f"step {row['step']:,.0f}" for row in ends)]
     print_table(headers, [[LINES[key], *(_figure(key, row) for row in ends)] for key in shown])
-    for remark in [*([BOUNDS] if "predict/ratio" in shown else []), *_remarks(summary, rows, gap)]:
+    for remark in [*([BOUNDS] if "predict/ratio" in shown else []), *_remarks(summary)]:
         terminal().print(remark)
 
 
@@ -66,17 +66,10 @@ def print_runs(folders: Mapping[str, RunFolder]) -> None:
         terminal().print(BOUNDS)
 
 
-def _remarks(summary: Mapping[str, Any], rows: Sequence[Mapping[str, float]], gap: float) -> list[str]:
-    last, remarks = rows[-1], [*summary["notes"], *(f"{text}." for text in summary["broken_assumptions"])]
+def _remarks(summary: Mapping[str, Any]) -> list[str]:
+    remarks = [*summary["notes"], *(f"{text}." for text in summary["broken_assumptions"])]
     if summary["status"] == "diverged":
-        remarks.append(f"The run diverged by step {last['step']:,.0f}. Try a smaller optim.lr.")
-    if last.get("grad/noise_floor"):
-        remarks.append(
-            f"∇F and σ are estimates from {last['grad/examples']:,.0f} examples: at the end ‖∇F‖₁ is "
-            f"{last['grad/l1']:.3g}, with a noise floor of {last['grad/noise_floor']:.3g}."
-        )
-    if any(row.get("curvature/l1", 0) > (1.0001 + gap) * row.get("curvature/l1_lower", 0) for row in rows):
-        remarks.append(f"L is valid, but not always within {gap:.0%} of its lower bound. Raise probes.budget.")
+        remarks.append(f"The run diverged by step {summary['metrics']['step']:,.0f}. Try a smaller optim.lr.")
     return remarks
 
 

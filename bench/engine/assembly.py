@@ -47,7 +47,7 @@ def load_data(part: Part) -> Dataset:
 
 def family(settings: Settings) -> str:
     """Equal for runs that differ only in seed and step size. It covers the config, the data and the code."""
-    code = [plugins.source_fingerprint(group, getattr(settings, group).target) for group in ("model", "optim")]
+    code = [plugins.fingerprint(group, getattr(settings, group)) for group in ("model", "optim")]
     config = replace(settings, seed=0, lr=None).config(locations=False)
     return digest([config, _fingerprint(settings.data), code])
 
@@ -101,20 +101,31 @@ def build_probes(settings: Settings) -> list[Probe]:
 def check(settings: Settings) -> None:
     """Refuse settings that cannot train, without training."""
     # The basis is tried on a stand-in, since the real one may need a curvature probe.
-    plugins.build("basis", settings.basis, Start(1, lambda examples: torch.ones(1)))
+    basis = plugins.build("basis", settings.basis, Start(1, lambda examples: torch.ones(1)))
+    if basis and not basis.diagonal and settings.probes.noise and not load_data(settings.data).rotatable:
+        raise InputError(
+            f"basis={settings.basis.name} needs twice as many fixed examples of noise as dimensions, or σ is wrong. "
+            "Use data.examples=null with data.dimension up to 4096, or probes.noise=false."
+        )
     _check_training(replace(settings, basis=PLAIN, seed=0))
 
 
 def broken_assumptions(settings: Settings, task: Task) -> list[str]:
     """Those of the paper's assumptions that the settings break. The probes report the model's."""
-    options = settings.optim.options if settings.optim.builtin else task.configure_optimizers().defaults
+    options = settings.optim.options
+    groups = [options] if settings.optim.builtin else task.configure_optimizers().param_groups
+
+    def uses(key: str) -> bool:
+        return any(group.get(key) for group in groups)
+
     broken = {
         "Shuffled epochs: batches are not independent, and σ is that of sampling with replacement": settings.sampling
         == "shuffle",
-        "Momentum: the paper's methods have none": options.get("momentum") or options.get("betas", (0,))[0],
-        "Weight decay: the optimizer does not minimise F alone": options.get("weight_decay"),
+        "Momentum: the paper's methods have none": uses("momentum")
+        or any(g.get("betas") and g["betas"][0] for g in groups),
+        "Weight decay: the optimizer does not minimise F alone": uses("weight_decay"),
         "Clipping: the gradient that the optimizer sees is biased": settings.schedule.clip,
-        "A schedule: the paper's η is constant": not settings.schedule.constant or options.get("lr_decay"),
+        "A schedule: the paper's η is constant": not settings.schedule.constant or uses("lr_decay"),
         "δ ≥ 1/d: Theorem 3.6 does not apply": settings.optim.name == "adagrad"
         and max(options["eps"], options["initial_accumulator_value"] ** 0.5) * task.shape.layout.dimension >= 1,
     }
@@ -123,7 +134,9 @@ def broken_assumptions(settings: Settings, task: Task) -> list[str]:
 
 @lru_cache(maxsize=256)
 def _check_training(settings: Settings) -> None:
-    build_task(settings).configure_optimizers()
+    groups = build_task(settings).configure_optimizers().param_groups
+    if not settings.schedule.constant and any(group.get("lr") is None for group in groups):
+        raise InputError(f"{settings.optim.target} has no step size to schedule. Leave schedule and warmup out.")
 
 
 @lru_cache(maxsize=256)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from bench.checks import require
 from bench.errors import InputError
 
 
@@ -78,14 +79,14 @@ def plain(start: Start) -> None:
 
 
 def rotated(start: Start, seed: int = 0) -> Rotation:
-    bits = torch.randint(2, (2, start.dimension), generator=torch.Generator().manual_seed(seed))
+    bits = torch.randint(2, (2, start.dimension), generator=_generator(seed))
     return Rotation(2.0 * bits - 1)
 
 
 def spiked(start: Start, fraction: float = 0.01, scale: float = 10.0, seed: int = 0) -> Scaling:
     if not (0 < fraction <= 1 and scale > 0):
         raise InputError(f"basis.fraction={fraction} must be in (0, 1], and basis.scale={scale} positive.")
-    order = torch.randperm(start.dimension, generator=torch.Generator().manual_seed(seed))
+    order = torch.randperm(start.dimension, generator=_generator(seed))
     spikes = order[: max(1, round(fraction * start.dimension))]
     return Scaling(torch.ones(start.dimension, dtype=torch.float64).index_fill_(0, spikes, scale))
 
@@ -98,3 +99,8 @@ def equalised(start: Start, floor: float = 0.01, examples: int | None = None) ->
     if not smoothness.mean() > 0:
         raise InputError("basis=equalised needs curvature, and this model has none at its start.")
     return Scaling((smoothness / smoothness.mean()).clamp(min=floor).rsqrt())
+
+
+def _generator(seed: int) -> torch.Generator:
+    require(0 <= seed < 2**32, "basis.seed", seed, "from 0 to 4294967295")
+    return torch.Generator().manual_seed(seed)

@@ -26,9 +26,18 @@ def rule_of(part: Part) -> Rule | None:
     return plugins.build("optim", part) if part.builtin else None
 
 
-def default_lr(part: Part) -> float | None:
-    """The step size that a custom optimizer would choose, or None if it takes none."""
-    parameter = inspect.signature(plugins.resolve("optim", part.target)).parameters.get("lr")
+def usual_lr(part: Part) -> float | None:
+    """The centre of a custom optimizer's grid, or None if it takes no step size. A subclass may pass it on unnamed."""
+    target = plugins.resolve("optim", part.target)
+    for owner in getattr(target, "__mro__", [target]):
+        parameters = inspect.signature(owner).parameters
+        if "lr" in parameters or not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            return _default_lr(owner)
+    return FALLBACK_LR
+
+
+def _default_lr(target: Callable[..., Any]) -> float | None:
+    parameter = inspect.signature(target).parameters.get("lr")
     if parameter is None or parameter.default is None:
         return None
     return float(parameter.default) if isinstance(parameter.default, (int, float)) else FALLBACK_LR
@@ -38,7 +47,7 @@ def build_optimizer(part: Part, lr: float | None, parameters: dict[str, nn.Param
     if rule := rule_of(part):
         return rule.optimizer(parameters.values(), lr or 0.0)
     target = plugins.resolve("optim", part.target)
-    lr = default_lr(part) if lr is None else lr
+    lr = _default_lr(target) if lr is None else lr
     given = list(parameters.values() if inspect.isclass(target) else parameters.items())
     optimizer = plugins.build(
         "optim", Part(part.name, part.target, part.options | ({} if lr is None else {"lr": lr})), given

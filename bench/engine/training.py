@@ -2,8 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -20,11 +19,11 @@ from bench.engine.keeper import Keeper, Stopwatch
 from bench.engine.optimizers import rule_of
 from bench.engine.plan import Job, Plan
 from bench.engine.task import Task
-from bench.probes.isolation import own_randomness, tensor_float
+from bench.probes.isolation import own_randomness, tensor_float, using_threads
 from bench.results.checkpoints import write_checkpoint
 from bench.results.provenance import versions
 from bench.results.run_folder import CHECKPOINT, PROGRESS
-from bench.settings import Machine, Settings
+from bench.settings import Machine
 
 
 class Observer:
@@ -46,7 +45,11 @@ def train(
 ) -> None:
     """Only the `owned` members are written. The others train along, since their number affects the rounding."""
     settings = plan.jobs[0].settings
-    with _arithmetic(plan.threads, settings), own_randomness(device, settings.seed + 2**31):
+    with (
+        using_threads(plan.threads),
+        tensor_float(settings.precision == "tf32"),
+        own_randomness(device, settings.seed + 2**31),
+    ):
         module = _build_module(plan, device)
         task = module.tasks[0] if isinstance(module, Cohort) else module
         probes, broken = build_probes(settings), broken_assumptions(settings, task)
@@ -85,7 +88,8 @@ def train(
             write_checkpoint(
                 job.folder.path / CHECKPOINT, {"step": module.steps_done, "model": subject.state_dict(member)}
             )
-        about = {"identity": identity(job.settings), "notes": task.batches.data.notes}
+        notes = [*task.batches.data.notes, *record.imprecisions(settings.probes.gap)]
+        about = {"identity": identity(job.settings), "notes": notes}
         job.folder.write_summary(record.summary() | about | facts)
         for observer in observers:
             observer.finished(job)
@@ -102,24 +106,13 @@ def _build_module(plan: Plan, device: torch.device) -> Task | Cohort:
     tasks = {seed: build_task(replace(first, seed=seed), device) for seed in {job.settings.seed for job in plan.jobs}}
     members = [(tasks[job.settings.seed], job.settings.lr or 0.0) for job in plan.jobs]
     key = first.model, first.data, first.batch_size, first.precision, device, first.model.builtin or first.seed
-    return Cohort(members, rule, plan.backend, _programs(key))
+    return Cohort(members, rule, plan.backend, _programs((*key, first.schedule.constant)))
 
 
 @lru_cache(maxsize=2)
 def _programs(key: Any) -> Programs:
     """One tracing and one compilation serve every basis and optimizer of a workload."""
     return {}
-
-
-@contextmanager
-def _arithmetic(threads: int, settings: Settings) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        with tensor_float(settings.precision == "tf32"):
-            yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def _fit(module: Task | Cohort, callbacks: list[Callback], device: torch.device) -> None:

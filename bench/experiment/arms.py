@@ -5,11 +5,9 @@ from dataclasses import asdict, dataclass, replace
 from statistics import median
 from typing import Any
 
-import numpy as np
-
 from bench.engine.assembly import family
 from bench.engine.execution import execute
-from bench.engine.optimizers import FALLBACK_LR, default_lr
+from bench.engine.optimizers import FALLBACK_LR, usual_lr
 from bench.engine.plan import Job
 from bench.engine.training import Observer
 from bench.experiment import tuning
@@ -48,7 +46,7 @@ def record_name(arm: Arm, protocol: Protocol, path: bool) -> str:
 
 def starting_rates(arm: Arm) -> dict[str, float] | None:
     """The centre of each variant's grid, or None if there is no grid to grow."""
-    centres = {words: settings.lr or default_lr(settings.optim) for words, settings in arm.variants.items()}
+    centres = {words: settings.lr or usual_lr(settings.optim) for words, settings in arm.variants.items()}
     if arm.rates is not None or not any(centres.values()):
         return None
     return {words: centre or FALLBACK_LR for words, centre in centres.items()}
@@ -125,12 +123,12 @@ class Bench:
         ]
         first = load_run(jobs[0].folder.path)
         profiles = [
-            {"step": step, "vector": name} | point
+            {"step": step, "vector": name, "rank": rank, "value": value, "share": share}
             for step in first.vector_steps
-            for name in ("grad", "sigma", "smoothness")
-            for point in _profile(getattr(first.vectors(step), name))
+            for name, profile in first.vectors(step).profiles(PROFILE_POINTS).items()
+            for rank, value, share in zip(*(column.tolist() for column in profile), strict=True)
         ]
-        layers = first.layers[first.layers["step"].isin([0, arm.settings.steps])].to_dict("records")
+        layers = [row for row in first.layers.to_dict("records") if row["step"] in (0, arm.settings.steps)]
         facts = {key: jobs[0].folder.summary()[key] for key in ("d", "device", "notes", "broken_assumptions")}
         return facts | {"runs": [self._describe(job) for job in jobs], "profiles": profiles, "layers": layers}
 
@@ -162,13 +160,3 @@ def _curve(folder: RunFolder) -> Curve:
 def _median(values: Sequence[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return median(known) if known else None
-
-
-def _profile(vector: np.ndarray | None) -> list[dict[str, float]]:
-    """The sizes in falling order, at log-spaced ranks, with the share of the sum up to each."""
-    if vector is None or not (np.isfinite(vector).all() and vector.any()):
-        return []
-    sizes = np.sort(np.abs(vector.astype(float)))[::-1]
-    shares = sizes.cumsum() / sizes.sum()
-    ranks = np.unique(np.geomspace(1, len(sizes), PROFILE_POINTS).round().astype(int))
-    return [{"rank": int(r), "value": float(sizes[r - 1]), "share": float(shares[r - 1])} for r in ranks]

@@ -22,10 +22,6 @@ class Arm:
         return next(iter(self.variants.values()))
 
     @property
-    def tuned(self) -> bool:
-        return self.rates is None or len(self.rates) * len(self.variants) > 1
-
-    @property
     def method(self) -> str | None:
         """Which of the paper's methods this is, if it is one as the paper states it."""
         name = self.settings.optim.name

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-LEAST_WORKLOADS = 6
+from bench.results.study import LEAST_WORKLOADS
+
 LEVEL = 0.05  # two-sided, so a wrong "supported" has a chance of at most 2.5%
 PERMUTATIONS = 9999
 EXACT_FLIPS = 20  # workloads

@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
+from multiprocessing import forkserver, resource_tracker
+from multiprocessing.connection import Connection
+from multiprocessing.context import ForkServerContext
 from multiprocessing.queues import SimpleQueue
 
 import psutil
@@ -20,9 +23,12 @@ from bench.engine.process import keep_freed_memory
 from bench.errors import InputError
 from bench.experiment.arms import Bench, record_name
 from bench.experiment.design import Arm, Design, LocalLauncher
+from bench.probes.isolation import using_threads
 
 WORKERS_PER_GPU = 8  # one cohort leaves a GPU idle while its process traces, probes and writes
 WORKER_BYTES = 2 * 2**30
+
+_busy = threading.Lock()  # held by a worker while it has anything to save
 
 
 @dataclass(frozen=True)
@@ -33,14 +39,13 @@ class Assignment:
     arms: tuple[Arm, ...]
     baseline: str
 
+    def __str__(self) -> str:
+        return f"{self.condition}: {', '.join(arm.optimizer for arm in self.arms)}"
+
     def carry_out(self, bench: Bench, threads: int) -> None:
-        before = torch.get_num_threads()
-        torch.set_num_threads(threads)  # the same everywhere, since it affects the rounding
-        try:
+        with using_threads(threads):  # the same everywhere, since it affects the rounding
             for arm in self.arms:
                 bench.complete(arm, path=arm.optimizer == self.baseline)
-        finally:
-            torch.set_num_threads(before)
 
     def split(self) -> list["Assignment"]:
         """Arms of one optimizer stay together, since they may share runs."""
@@ -50,11 +55,12 @@ class Assignment:
         return [Assignment(self.condition, tuple(arms), self.baseline) for arms in groups.values()]
 
 
-def missing(design: Design, bench: Bench) -> list[Assignment]:
-    """For each unfinished condition, its unfinished arms."""
+def missing(design: Design, bench: Bench, overwrite: bool = False) -> list[Assignment]:
+    """For each unfinished condition, its unfinished arms. To `overwrite` is to miss them all."""
 
     def undone(arm: Arm) -> bool:
-        return not bench.folder.has_record(record_name(arm, design.protocol, arm.optimizer == design.baseline))
+        record = record_name(arm, design.protocol, arm.optimizer == design.baseline)
+        return overwrite or not bench.folder.has_record(record)
 
     every = [Assignment(c.name, tuple(filter(undone, c.arms)), design.baseline) for c in design.conditions]
     return [assignment for assignment in every if assignment.arms]
@@ -72,22 +78,21 @@ def launch(
             assignment.carry_out(bench, launcher.threads)
             done(assignment)
         return
-    context = multiprocessing.get_context("forkserver")  # torch is imported once, and in a process without CUDA
-    context.set_forkserver_preload([__name__])
+    context = _start_server()
     places: SimpleQueue[int | None] = context.SimpleQueue()
     for worker in range(workers := min(workers, len(assignments))):
         places.put(worker % gpus if gpus else None)
-    with ProcessPoolExecutor(workers, context, _start_worker, (places,)) as pool:
-        futures = {pool.submit(assignment.carry_out, bench, launcher.threads): assignment for assignment in assignments}
+    lifeline, our_end = context.Pipe(duplex=False)
+    with lifeline, our_end, ProcessPoolExecutor(workers, context, _start_worker, (places, lifeline)) as pool:
         try:
+            futures = {pool.submit(_work, each, bench, launcher.threads): each for each in assignments}
             for future in _as_completed(set(futures)):
                 future.result()
                 done(futures[future])
         except BaseException as error:
-            for future in futures:
-                future.cancel()
             for child in multiprocessing.active_children():
                 child.terminate()  # it saves, and stops at its next step
+            our_end.close()
             signals.check()
             if isinstance(error, BrokenProcessPool):
                 raise InputError(
@@ -109,17 +114,37 @@ def _as_completed(pending: set[Future[None]]) -> Iterator[Future[None]]:
         yield from finished
 
 
-def _start_worker(places: "SimpleQueue[int | None]") -> None:
+def _start_server() -> ForkServerContext:
+    """torch is imported once, and in a process without CUDA."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    for server in (resource_tracker, forkserver):
+        with signals.held():  # a signal to the whole group would kill them. Each anew: starting the first lets some in
+            server.ensure_running()
+    return context
+
+
+def _start_worker(places: "SimpleQueue[int | None]", lifeline: Connection) -> None:
     signals.install()
     keep_freed_memory()
     if (gpu := places.get()) is not None:
         torch.cuda.set_device(gpu)
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    threading.Thread(target=_die_when_let_go, args=(lifeline,), daemon=True).start()
 
 
-def _die_with_parent() -> None:
-    """An orphan would hold its runs' locks against the command that comes to continue them."""
+def _work(assignment: Assignment, bench: Bench, threads: int) -> None:
+    with _busy:
+        assignment.carry_out(bench, threads)
+
+
+def _die_when_let_go(lifeline: Connection) -> None:
+    """After saving, since a pool that has lost a worker waits for ever for the others to die of SIGTERM.
+
+    An orphan dies at once: it would hold its runs' locks against the command that comes to continue them.
+    """
     parent = multiprocessing.parent_process()
     assert parent
-    parent.join()
+    lifeline.poll(None)
+    while parent.is_alive() and not _busy.acquire(timeout=0.05):
+        pass
     os.kill(os.getpid(), signal.SIGKILL)

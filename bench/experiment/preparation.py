@@ -1,11 +1,11 @@
 """Before anything trains: check every arm, prepare the data, and say in the folder what the study is."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from bench.engine.assembly import check
 from bench.errors import InputError
-from bench.experiment.arms import family_name, lean, record_name
+from bench.experiment.arms import family_name, lean, record_name, starting_rates
 from bench.experiment.design import Condition, Design
 from bench.results.study_folder import StudyFolder
 
@@ -15,9 +15,10 @@ def verify(design: Design) -> None:
     owners: dict[str, str] = {}
     for condition in design.conditions:
         for arm in condition.arms:
-            for settings in arm.variants.values():
+            rates = starting_rates(arm) or dict.fromkeys(arm.variants, (arm.rates or [None])[0])
+            for variant, settings in arm.variants.items():
                 try:
-                    check(settings)
+                    check(replace(settings, lr=rates[variant]))
                 except InputError as error:
                     raise InputError(f"In {condition.name}, with {arm.optimizer}: {error}") from error
                 if (other := owners.setdefault(family_name(lean(settings)), condition.name)) != condition.name:

@@ -48,7 +48,7 @@ class Work:
                 raise _changed(assignment, arm)
 
         def done(assignment: Assignment) -> None:
-            print(f"Finished {assignment.condition}: {', '.join(arm.optimizer for arm in assignment.arms)}")
+            print(f"Finished {assignment}")
 
         local.launch(self.assignments, Bench(job.study, self.protocol, self.machine), self.launcher, done)
         for (assignment, arm), record in submitted:

@@ -18,7 +18,8 @@ from bench.theory import predictors
 from bench.theory.predictors import density, peak_density
 
 VECTORS = ("grad", "sigma", "smoothness", "diagonal")
-ASYMMETRIC = "The Hessian came out asymmetric, from a custom backward pass or a loss under 1e-15: L and λ are void"
+ASYMMETRY = 0.01  # relative; rounding alone stays far below it
+ASYMMETRIC = "The Hessian came out asymmetric, from a custom backward pass or a loss under 1e-15: it has no L or λ"
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,8 @@ def with_curvature(
         found = curvature.smoothness(hessian, generator, gap, budget, start)
         largest = curvature.largest_eigenvalue(hessian, generator)
         diagonal = curvature.diagonal(hessian, generator)
+    if diagonal.asymmetry > ASYMMETRY:
+        return replace(geometry, caveats=(*geometry.caveats, ASYMMETRIC))
     return replace(
         geometry,
         smoothness=found.per_coordinate.to(objective.dtype),
@@ -163,6 +166,5 @@ def with_curvature(
         trace_error=diagonal.trace_error,
         curvature_examples=len(objective.examples),
         products=found.products,
-        caveats=geometry.caveats + (ASYMMETRIC,) * (diagonal.asymmetry > 0.01),
         dual=found.dual,
     )

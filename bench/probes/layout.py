@@ -1,13 +1,17 @@
 """Where each parameter lies in a flat vector."""
 
 import math
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from bench.errors import InputError
+
+NameFilter = str | Sequence[str] | Callable[[str], bool]
 COMPILED = "_orig_mod."  # what torch.compile adds to the names of parameters
 
 
@@ -38,3 +42,13 @@ class Layout:
         """The inverse of `split`."""
         rows = zip(parts, self.shapes.values(), self.sizes, strict=True)
         return torch.cat([p.reshape(*p.shape[: p.dim() - len(shape)], size) for p, shape, size in rows], -1)
+
+
+def selected(module: nn.Module, wanted: NameFilter) -> list[str]:
+    """A function of the name, or regular expressions of which one must be found in it."""
+    patterns = [wanted] if isinstance(wanted, str) else wanted
+    passes = patterns if callable(patterns) else lambda name: any(re.search(p, name) for p in patterns)
+    names = [name for name, _ in module.named_parameters()]
+    if not (chosen := [name for name in names if passes(name.replace(COMPILED, ""))]):
+        raise InputError(f"parameters= matches no parameter. Their names begin {', '.join(names[:4])}.")
+    return chosen

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bench.checks import require_positive
 from bench.errors import InputError
 from bench.probes.curvature import BUDGET, GAP
 from bench.probes.examples import Batch
 from bench.probes.geometry import Geometry, blank, with_curvature, with_noise
+from bench.probes.layout import NameFilter, selected
 from bench.probes.noise import gradient_noise
 from bench.probes.objective import Objective
 from bench.probes.sampling import batch_size_of, is_augmented, sample_of
@@ -27,7 +29,7 @@ def measure(
     curvature: bool = True,
     examples: int | None = None,
     curvature_examples: int | None = None,
-    parameters: Callable[[str], bool] = lambda name: True,
+    parameters: NameFilter | None = None,
     gap: float = GAP,
     budget: int = BUDGET,
     seed: int = 0,
@@ -43,7 +45,7 @@ def measure(
         curvature: False skips L, λ and the diagonal, which are most of the cost.
         examples: measure on a random choice of this many examples. By default on all.
         curvature_examples: the same for curvature alone.
-        parameters: measure only the parameters whose names pass this test.
+        parameters: measure only those whose name passes this function, or holds this regular expression.
         gap: stop when ‖L‖₁ is within this fraction of its lower bound,
         budget: or after about this many Hessian-vector products. L is valid either way.
         seed: of the curvature probe's random vectors.
@@ -62,16 +64,10 @@ def measure(
         return loss_fn(module(**inputs) if isinstance(inputs, Mapping) else module(inputs), targets)
 
     sample = sample_of(data, examples)
-    objective = Objective.of(model, loss, sample, batch_size, parameters)
+    objective = Objective.of(model, loss, sample, batch_size, selected(model, parameters) if parameters else None)
     found = survey(objective, is_augmented(data))
     geometry = with_noise(blank(objective, found), gradient_noise(objective, found), objective.dtype)
     if not curvature:
         return geometry
     objective = objective.on(sample.at_most(curvature_examples))
     return replace(with_curvature(geometry, objective, found, seed=seed, gap=gap, budget=budget), dual=None)
-
-
-def require_positive(**values: float | None) -> None:
-    for name, value in values.items():
-        if value is not None and not value > 0:
-            raise InputError(f"{name}={value}, but it must be positive.")

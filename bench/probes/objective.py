@@ -1,6 +1,6 @@
 """F at one point: all that a probe sees of a model."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -83,10 +83,10 @@ class Objective:
         loss: Loss,
         examples: Examples,
         batch_size: int,
-        include: Callable[[str], bool] = lambda name: True,
+        names: Collection[str] | None = None,
     ) -> "Objective":
         """The objective at a module's present weights, in float32 or better."""
-        chosen = [name for name, p in module.named_parameters() if p.requires_grad and include(name)]
+        chosen = [name for name, p in module.named_parameters() if p.requires_grad and (names is None or name in names)]
         if not chosen:
             raise InputError("There is no trainable parameter to measure.")
         tensors = {name: _widened(tensor) for name, tensor in (*module.named_parameters(), *module.named_buffers())}

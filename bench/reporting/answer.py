@@ -7,9 +7,7 @@ import pandas as pd
 
 from bench.reporting.table import Row
 from bench.reporting.wording import HYPOTHESES, OUTCOMES, counted, interval, listed
-from bench.results.study import Study
-
-LEAST_WORKLOADS = 6  # below this the judge gives no verdict
+from bench.results.study import LEAST_WORKLOADS, Study
 
 
 def answer(study: Study) -> list[str]:

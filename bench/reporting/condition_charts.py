@@ -10,6 +10,7 @@ from bench.reporting import geometry_charts as geometry
 from bench.reporting.chart import DASHED, DIVERGED, DOTTED, Axis, Chart, Look, Series, over_seeds
 from bench.reporting.comparison_charts import optimizer_looks
 from bench.reporting.style import INK
+from bench.results.run import Profile
 from bench.results.study import Study
 
 CHOSEN = Look(INK, "o", 0, size=11, hollow=True)
@@ -105,6 +106,5 @@ def _profiles(table: Columns) -> geometry.Profiles:
     found = {}
     for vector, step in dict.fromkeys(zip(table["vector"], table["step"], strict=True)):
         own = _where(table, (table["vector"] == vector) & (table["step"] == step))
-        mean = own["value"][0] / own["share"][0] / own["rank"][-1]  # the ranks run from 1 to d
-        found[vector, step] = own["rank"], own["value"] / mean
+        found[vector, step] = Profile(own["rank"], own["value"], own["share"])
     return found

@@ -16,6 +16,7 @@ from matplotlib.path import Path as Outline
 from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 
 import bench
+from bench.errors import InputError
 from bench.reporting.chart import Look, Plate
 from bench.reporting.scene import Scene, lay_out, outline, swatch
 from bench.reporting.sheet import sheet
@@ -25,6 +26,7 @@ from bench.results.files import read_json, write_bytes, write_csv, write_json
 from bench.results.study_folder import REPORT
 
 FIGURES, TABLES, CONTENTS = "figures", "tables", ".report.json"
+SIGNATURE = b"by adagrad-bench"  # in the footer of every page
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Document:
     """Each method saves one thing, and returns what a template needs to show it."""
 
     def __init__(self, folder: Path) -> None:
+        if (folder / REPORT).exists() and SIGNATURE not in (folder / REPORT).read_bytes():
+            raise InputError(f"{folder / REPORT} was not written by this program. Move it, or choose another out.")
         self.folder = folder
         self.earlier: dict[str, str] = read_json(folder / CONTENTS)["files"] if (folder / CONTENTS).exists() else {}
         self.written: dict[str, str] = {}

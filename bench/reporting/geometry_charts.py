@@ -8,6 +8,7 @@ import pandas as pd
 
 from bench.reporting.chart import DASHED, Axis, Chart, Look, Series, nth_look, over_seeds
 from bench.reporting.style import BLACK, GREEN, MUTED, ORANGE, PURPLE
+from bench.results.run import Profile
 
 STEPS = Axis("step", "count")
 GRADIENT, NOISE, CURVATURE = Look(BLACK, "o", size=3), Look(ORANGE, "s", size=3), Look(PURPLE, "^", size=3.5)
@@ -15,7 +16,7 @@ VECTORS = {"smoothness": ("L", CURVATURE), "sigma": ("σ", NOISE), "grad": ("∇
 FLOOR = 0.01  # of the mean: a vector's tail falls without limit, and would flatten the rest
 MOST_LAYERS = 12
 
-Profiles = Mapping[tuple[str, int], tuple[np.ndarray, np.ndarray]]  # by vector and step: ranks, sizes over the mean
+Profiles = Mapping[tuple[str, int], Profile]  # by vector and step
 
 
 def over_time(title: str, axis: Axis, metrics: pd.DataFrame, lines: Mapping[str, tuple[str, Look]]) -> Chart:
@@ -44,7 +45,8 @@ def sorted_sizes(profiles: Profiles) -> Chart:
     series, steps = [], sorted({step for _, step in profiles})
     for vector, (label, look) in VECTORS.items():
         for step in reversed(own := [step for step in steps if (vector, step) in profiles]):
-            ranks, sizes = profiles[vector, step]
+            ranks, sizes, shares = profiles[vector, step]
+            sizes = sizes / (sizes[0] / shares[0] / ranks[-1])  # over their mean
             line = Look(look.colour) if step == steps[-1] else Look(look.colour, width=1.1, dashes=DASHED)
             series.append(Series(ranks[sizes >= FLOOR], sizes[sizes >= FLOOR], line, label if step == own[-1] else ""))
     series += [Series([], [], Look(width=1.1, dashes=DASHED), f"step {step:,}") for step in steps[:-1]]

@@ -59,15 +59,12 @@ def _diverged(run: Run) -> bool:
 
 
 def _profiles(run: Run) -> geometry.Profiles:
-    profiles, steps = {}, run.vector_steps
-    for step in {*steps[:1], *steps[-1:]}:
-        vectors = run.vectors(step)
-        for name in geometry.VECTORS:
-            if (vector := getattr(vectors, name)) is not None and np.isfinite(vector).all() and vector.any():
-                sizes = np.sort(np.abs(vector))[::-1]
-                ranks = np.unique(np.geomspace(1, len(sizes), PROFILE_POINTS).round().astype(int))
-                profiles[name, step] = ranks, sizes[ranks - 1] / sizes.mean(dtype=float)
-    return profiles
+    steps = run.vector_steps
+    return {
+        (name, step): profile
+        for step in {*steps[:1], *steps[-1:]}
+        for name, profile in run.vectors(step).profiles(PROFILE_POINTS).items()
+    }
 
 
 def _heading(run: Run) -> tuple[str, str]:

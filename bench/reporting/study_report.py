@@ -6,7 +6,7 @@ from typing import Any
 
 from bench.reporting import comparison_charts as charts
 from bench.reporting import study_tables as tables
-from bench.reporting.answer import LEAST_WORKLOADS, answer, asks_about_the_paper, methods
+from bench.reporting.answer import answer, asks_about_the_paper, methods
 from bench.reporting.chart import Plate
 from bench.reporting.condition_charts import condition_charts
 from bench.reporting.document import Document, Drawn
@@ -14,7 +14,7 @@ from bench.reporting.sheet import book
 from bench.reporting.style import styled
 from bench.reporting.table import Table
 from bench.reporting.wording import HYPOTHESES, counted
-from bench.results.study import Study
+from bench.results.study import LEAST_WORKLOADS, Study
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _tables(study: Study, judged: bool) -> list[Table]:
     return [
         *(make(study) for make in (*makers, tables.diverged, tables.edges, tables.unfinished)),
         tables.remarks(study, "assumption", "assumptions", "Assumptions of the paper that these runs break."),
-        tables.remarks(study, "data", "data", "Notes on the data."),
+        tables.remarks(study, "data", "data", "Notes on the data, and on figures that are estimates."),
     ]
 
 

@@ -82,7 +82,8 @@ def ranking(study: Study) -> Table:
     columns += [Column("seconds_per_step", "seconds per step"), Column("trials", "trials", "count")]
     caption = (
         f"The ranking: fewest defeats first, then the largest speed-up over {study.manifest['baseline']}. A defeat "
-        "is a fresh run that diverged or never improved. Trials are the step sizes tried, over all conditions."
+        "is a condition where a fresh run diverged or never improved. Trials are the step sizes tried, over all "
+        "conditions."
     )
     return Table("ranking", caption, columns, _records(study.ranking))
 

@@ -14,16 +14,16 @@ from bench.reporting.answer import answer
 from bench.reporting.wandb_messages import Chart, Heading, Section, Table, Update
 from bench.reporting.wandb_privacy import private_study
 from bench.reporting.wandb_runs import Parcel, labelled, parcel_of
+from bench.reporting.wording import OUTCOMES
 from bench.results.run import find_runs
 from bench.results.run_folder import RunFolder
 from bench.results.study import Study, load_study
-from bench.results.study_folder import MANIFEST, StudyFolder
+from bench.results.study_folder import StudyFolder
 from bench.results.uploads import STUDY_RECEIPT, Receipt
 from bench.settings import digest
 
 STUDY_CURVES = ("loss", "grad/l1", "grad/phi")
 RUN_CURVES = (*STUDY_CURVES, "test/loss", "test/accuracy", "noise/phi", "curvature/phi_tilde", "predict/ratio")
-OUTCOMES = {"ratio": "‖∇F‖₁ ratio", "speedup": "speed-up"}
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,7 @@ def contents_of(folder: Path) -> Contents:
 
 
 def _of_runs(folder: Path) -> Contents:
-    studies = {path.parent for path in folder.rglob(MANIFEST)}  # their tuning runs are thousands
-    found = [run for run in find_runs(folder) if studies.isdisjoint(run.folder.parents)]
+    found = find_runs(folder)
     if not (runs := [run for run in found if run.summary]):
         raise InputError(f"{folder} holds no finished run to send to W&B.")
     parcels = [parcel_of(run) for run in runs]

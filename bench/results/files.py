@@ -54,6 +54,17 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def reading(path: Path, *errors: type[Exception]) -> Iterator[None]:
+    """`errors` are those by which this file's own parser refuses it."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except (ValueError, KeyError, TypeError, *errors) as error:
+        raise InputError(f"{path} is damaged, or was not written by this program.") from error
+
+
 def require_writable(folder: Path) -> None:
     """Find out at once, and leave nothing behind."""
     try:
@@ -80,11 +91,9 @@ def write_json(path: Path, record: Mapping[str, Any]) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
+    with reading(path):
         record = json.loads(path.read_bytes())
         version = int(record["format_version"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged, or was not written by this program.") from error
     if version > FORMAT_VERSION:
         raise InputError(f"{path} has format {version}, and this version reads up to {FORMAT_VERSION}: upgrade.")
     return record
@@ -104,7 +113,7 @@ def write_csv(path: Path, rows: Iterable[Mapping[str, Any]], columns: Sequence[s
 
 def read_numbers(path: Path) -> list[dict[str, float]]:
     """The filled cells of each row of a table of numbers."""
-    with path.open(encoding="utf-8-sig", newline="") as file:
+    with reading(path, csv.Error), path.open(encoding="utf-8-sig", newline="") as file:
         return [{key: float(cell) for key, cell in row.items() if cell} for row in csv.DictReader(file)]
 
 

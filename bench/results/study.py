@@ -12,6 +12,7 @@ from bench.results.files import read_json
 from bench.results.run import Run, load_run, read_table
 from bench.results.study_folder import MANIFEST, TABLES, VERDICT, StudyFolder
 
+LEAST_WORKLOADS = 6  # with fewer, every verdict is inconclusive
 TEXT = (
     *("condition", "workload", "unit", "basis", "baseline", "challenger", "optimizer", "parameter", "text", "folder"),
     *(f"{key}{side}" for key in ("variant", "edge") for side in ("", "_baseline", "_challenger")),

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bench.errors import InputError
 from bench.results.files import read_json, write_bytes, write_json
 from bench.settings import digest
 
@@ -52,6 +53,8 @@ class Receipt:
         if not path.exists():
             return cls(path)
         record: dict[str, Any] = read_json(path)
+        if not str(record.get("id")).isalnum():  # it becomes part of the name of a folder that we replace
+            raise InputError(f"{path} is damaged. Delete it to send these results as new.")
         copies = [Copy(**copy | {"destination": Destination(**copy["destination"])}) for copy in record["copies"]]
         histograms = {int(step): found for step, found in record["histograms"].items()}
         return cls(path, record["id"], record["identity"], copies, histograms)

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from bench.checks import require
+from bench.checks import require, require_positive
 from bench.errors import InputError
 from bench.theory.predictors import adagrad_terms, r1, r2
 
@@ -33,7 +33,7 @@ class Constants:
             if name.startswith(("noise", "grad")):
                 require(0 <= value < math.inf, name, value, "finite, and 0 or more")
             else:
-                _require_positive(name, value)
+                require_positive(**{name: value})
 
     @classmethod
     def of(
@@ -51,8 +51,7 @@ class Constants:
 
 def log_h(problem: Constants, lr: float, steps: int, delta: float = DELTA) -> float:
     """log h, for h = 1 + T‖σ‖∞²/δ² + T(‖∇F(w₁)‖₂ + η√d‖L‖∞T)²/δ² (Corollary 3.3)."""
-    _require_positive("lr", lr)
-    _require_positive("delta", delta)
+    require_positive(lr=lr, delta=delta)
     _require_steps(steps)
     reach = problem.grad_l2 + lr * math.sqrt(problem.dimension) * problem.curvature_linf * steps
     root = math.hypot(delta, math.sqrt(steps) * math.hypot(problem.noise_linf, reach))  # δ² itself may underflow
@@ -85,7 +84,7 @@ def adagrad_step_size(problem: Constants) -> float:
 
 def sgd_bound(problem: Constants, lr: float, steps: int) -> float:
     """Eq. 13: η‖L‖∞‖σ‖₂² + 2Δ/(ηT) bounds SGD's expected ‖∇F‖₂², averaged over its steps."""
-    _require_positive("lr", lr)
+    require_positive(lr=lr)
     _require_steps(steps)
     if lr > 1 / problem.curvature_linf:
         raise InputError(f"Eq. 13 needs η ≤ 1/‖L‖∞ = {1 / problem.curvature_linf:g}, but η = {lr:g}.")
@@ -120,10 +119,6 @@ def sgd_l1_bound(problem: Constants, steps: int, grad_phi: float = 1.0) -> float
         return noiseless
     noise_phi = (problem.noise_l1 / problem.noise_l2) ** 2 / problem.dimension
     return noiseless + 2**0.75 * r2(grad_phi, noise_phi, curvature_phi) * b
-
-
-def _require_positive(name: str, value: float) -> None:
-    require(0 < value < math.inf, name, value, "positive and finite")
 
 
 def _require_steps(steps: int) -> None:

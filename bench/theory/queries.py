@@ -3,14 +3,14 @@
 import math
 from fractions import Fraction
 
-from bench.checks import require
+from bench.checks import require, require_positive
 from bench.errors import InputError
 
 
 def query_bound(dim: int, eps: float) -> int:
     """N = ⌊d/(32ε²)⌋: so many queries do not suffice to reach ‖∇p‖₁ < ε on every p with L = 1 and Δ = 1."""
     require(dim >= 1, "dim", dim, "at least 1")
-    require(0 < eps < math.inf, "eps", eps, "positive and finite")
+    require_positive(eps=eps)
     # ε as it was written: in binary, 16/(32·0.05²) falls just short of 200.
     queries = math.floor(dim / (32 * Fraction(str(eps)) ** 2))
     if not queries:

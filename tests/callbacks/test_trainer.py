@@ -171,7 +171,7 @@ def test_a_stream_is_never_advanced_and_needs_data():
     [
         (lambda: [GradientNoise()], "pass loss="),
         (lambda: [GradientNoise(classification, every=0)], "every=0"),
-        (lambda: [GradientNoise(classification, save="last")], "save='last'"),
+        (lambda: [GradientNoise(classification, save="last")], "save=last"),
         (lambda: [GradientNoise(classification, parameters="conv")], "matches no parameter"),
         (lambda: [GradientNoise(classification), Curvature(lambda m, b: 2 * classification(m, b))], "one loss"),
         (lambda: [GradientNoise(classification, out="a"), Curvature(out="b")], "one out="),

@@ -156,7 +156,14 @@ def test_the_hub_is_asked_once_whatever_the_subset(load, monkeypatch, name, keys
     calls = []
     splits = datasets.DatasetDict(train=rows([0, 1] * 3), validation=rows([1, 1, 0]), test=rows([-1] * 2))
     monkeypatch.setattr(hub, "ask_once", lambda _: None)
-    monkeypatch.setattr(datasets, "load_dataset", lambda *arguments: calls.append(arguments) or splits)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", True)
+
+    def load_dataset(*arguments):
+        assert not datasets.config.HF_UPDATE_DOWNLOAD_COUNTS  # no request but those of the download
+        calls.append(arguments)
+        return splits
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     data = load(name, **keys)
     assert name == "wikitext2" or data.test[1].tolist() == [1, 1, 0]
     assert len(load(name, subset=2, **keys).train[0]) == 2

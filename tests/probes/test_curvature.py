@@ -122,7 +122,7 @@ def test_a_warm_start_is_valid_and_keeps_the_peak():
     assert float(warm.per_coordinate.max()) == pytest.approx(float(cold.per_coordinate.max()), rel=0.1)
 
 
-def test_a_derivative_that_is_no_hessian_is_flagged():
+def test_a_derivative_that_is_no_hessian_is_flagged_and_gives_no_figure():
     class Skewed(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -134,7 +134,9 @@ def test_a_derivative_that_is_no_hessian_is_flagged():
             return grad * ctx.saved_tensors[0].roll(1, 1)
 
     data = torch.randn(16, 3), torch.zeros(16)
-    assert ASYMMETRIC in measure(nn.Linear(3, 3), lambda z, _: Skewed.apply(z).mean(), data, 4, budget=50).caveats
+    found = measure(nn.Linear(3, 3), lambda z, _: Skewed.apply(z).mean(), data, 4, budget=50)
+    assert ASYMMETRIC in found.caveats
+    assert (found.smoothness, found.lambda_max, found.r1) == (None, None, None)
 
 
 def dense_basis(basis, size):

@@ -156,7 +156,7 @@ def test_a_loader_of_time_first_batches_is_refused():
         ({"data": torch.ones(4, 3)}, r"\(inputs, targets\)"),
         ({"loss_fn": lambda outputs, _: outputs}, "one number"),
         ({"loss_fn": lambda outputs, _: outputs.mean().detach()}, "does not depend"),
-        ({"parameters": lambda name: False}, "no trainable parameter"),
+        ({"parameters": lambda name: False}, "matches no parameter"),
     ],
 )
 def test_bad_input_names_its_cause(change, message):

@@ -120,12 +120,12 @@ def test_the_fixed_examples_have_the_mean_and_covariance_of_the_noise(d):
     assert torch.equal(rows.T @ rows / len(rows), torch.eye(d))
 
 
-def test_sigma_is_exact_in_a_rotated_basis_or_the_run_says_that_it_is_not(tmp_path):
-    keys = "model=quadratic model.family=control basis=rotated batch_size=1 steps=0 data.examples=null,2"
-    exact, cheap = runs(keys, tmp_path)
+def test_sigma_is_exact_in_a_rotated_basis_or_the_run_is_refused(tmp_path):
+    keys = "model=quadratic model.family=control basis=rotated batch_size=1 steps=0"
+    (exact,) = runs(keys, tmp_path)
     np.testing.assert_allclose(exact.vectors().sigma, 0.3 / 64, rtol=1e-4)
-    assert not exact.summary["notes"]
-    assert "unless the basis is rotated" in cheap.summary["notes"][0]
+    with pytest.raises(InputError, match="or σ is wrong"):
+        runs(f"{keys} data.examples=64", tmp_path)
 
 
 @pytest.mark.parametrize("model", ["quadratic", "nonconvex"])
