@@ -23,6 +23,8 @@ def install() -> None:
     """From now on Ctrl-C, SIGTERM and SIGUSR1 only set a flag, which `check` turns into an exception."""
     for number in STOPPING:
         signal.signal(number, _note)
+    if hasattr(signal, "pthread_sigmask"):  # Windows has none
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPPING)  # our parent may have held them
 
 
 def check() -> None:
@@ -40,6 +42,16 @@ def at_once() -> Iterator[None]:
         yield
     finally:
         _impatient.pop()
+
+
+@contextmanager
+def held() -> Iterator[None]:
+    """A process started in here gets none of these signals until it calls `install`."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _note(number: int, frame: FrameType | None) -> None:
