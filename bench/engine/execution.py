@@ -20,8 +20,7 @@ def execute(jobs: Sequence[Job], machine: Machine, overwrite: bool = False, obse
     """Every folder is checked before anything trains."""
     device = choose_device(machine.device)
     jobs = [replace(job, folder=RunFolder(job.folder.path.resolve())) for job in jobs]
-    for job in jobs:
-        job.folder.require_own(settings_key(job.settings), identity(job.settings), overwrite)
+    _require_own(jobs, overwrite)
     families = defaultdict(list)
     for job in jobs:
         if overwrite and job.folder.occupied:
@@ -32,12 +31,24 @@ def execute(jobs: Sequence[Job], machine: Machine, overwrite: bool = False, obse
         while pending := [job for job in pending if not job.folder.done]:
             signals.check()
             begun = next(filter(None, (recorded_plan(job, device) for job in pending)), None)
-            _carry_out(begun or new_plan(pending, machine, device), pending, machine, device, observers)
+            if not _carry_out(begun or new_plan(pending, machine, device), pending, machine, device, observers):
+                _require_own(pending, overwrite=False)  # another process may have come first, with other settings
+                if begun and not any(job.folder.done for job in pending):
+                    raise InputError(
+                        f"{pending[0].folder.path} was moved or changed while unfinished. "
+                        "Restart it with overwrite=true."
+                    )
+
+
+def _require_own(jobs: Sequence[Job], overwrite: bool) -> None:
+    for job in jobs:
+        job.folder.require_own(settings_key(job.settings), identity(job.settings), overwrite)
 
 
 def _carry_out(
     plan: Plan, wanted: Sequence[Job], machine: Machine, device: torch.device, observers: Sequence[Observer]
-) -> None:
+) -> bool:
+    """Whether any of the plan was still ours to do."""
     key, folders = plan.key, {job.folder for job in wanted}
 
     def belongs(job: Job) -> bool:
@@ -47,13 +58,11 @@ def _carry_out(
     with ExitStack() as locks:
         candidates = list(filter(belongs, plan.jobs))
         if not any(job.folder in folders for job in candidates):
-            raise InputError(
-                f"{wanted[0].folder.path} was moved or changed while unfinished. Restart it with overwrite=true."
-            )
+            return False
         for job in candidates:
             locks.enter_context(job.folder.locked())
         if not (owned := list(filter(belongs, candidates))):  # another process finished them meanwhile
-            return
+            return False
         if fresh := [job for job in owned if not job.folder.plan()]:
             (owned[0].folder.path / PROGRESS).unlink(missing_ok=True)  # a fresh member needs the earlier steps' vectors
         for job in fresh:
@@ -61,3 +70,4 @@ def _carry_out(
         for job in owned:
             job.folder.write_config(job.settings.config())
         train(plan, owned, machine, device, observers)
+    return True
