@@ -25,7 +25,9 @@ def print_status(request: StudyRequest) -> None:
     if report := _report(folder, queue):
         say(f"Report: {report}")
     if counts["failed"] or counts["missing"]:
-        say("The same command without status=true runs what is failed or missing.")
+        # The status needs no launcher, and without one the rest would train on the login node.
+        command = "The command that submitted it" if queue.jobs else "The same command without status=true"
+        say(f"{command} runs what is failed or missing.")
 
 
 def _cells(standing: Standing) -> list[str]:

@@ -29,7 +29,7 @@ def print_study(study: Study) -> None:
     say = terminal().print
     for rule in study.manifest["protocol"]["rules"]:
         say(f"\nStep sizes tuned by the {rule} rule, against {study.manifest['baseline']}:")
-        headers = ["condition", "optimizer", "predicted", "‖∇F‖₁ ratio", "speed-up", "final losses", ""]
+        headers = ["condition", "optimizer", "predicted", "‖∇F‖₁ ratio", "speed-up", "loss: baseline / own", ""]
         print_table(headers, [_condition(row) for row in _rows(study.conditions, rule)], text_columns=2)
     say(f"\nAbove 1, the optimizer is ahead of the baseline. Brackets are 95% intervals over fresh seeds.\n{BOUNDS}\n")
     headers = ["optimizer", "rank", "speed-up", "‖∇F‖₁ ratio", "defeats", "seconds per step", "trials"]
