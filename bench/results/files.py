@@ -57,11 +57,12 @@ def locked(folder: Path) -> Iterator[None]:
 @contextmanager
 def reading(path: Path, *errors: type[Exception]) -> Iterator[None]:
     """`errors` are those by which this file's own parser refuses it."""
+    refusals: tuple[type[Exception], ...] = (ValueError, KeyError, TypeError, *errors)
     try:
         yield
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (ValueError, KeyError, TypeError, *errors) as error:
+    except refusals as error:
         raise InputError(f"{path} is damaged, or was not written by this program.") from error
 
 
