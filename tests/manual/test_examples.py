@@ -91,22 +91,25 @@ def run_ours(name, words):
         main(shrunk(name, words))
 
 
-def check_other(program, words):
+def check_other(program, words, monkeypatch):
     """A command that installs, submits or takes long is only read."""
     for word in words:
         if re.match(r"(tests|slurm|benchmarks|docs)/", word):
             assert (ROOT / word).exists()
     if program == "sbatch":
         READERS["train"](words[1:])
-    elif program in ("pip", "venv", "wandb"):  # each reads the words before --help, and refuses an unknown option
+    elif program in ("pip", "venv", "wandb"):  # each reads the words before --help, and refuses a bad one
         subprocess.run([sys.executable, "-m", program, *words, "--help"], check=True, capture_output=True)
-    elif program.startswith("benchmarks."):
-        assert (ROOT / program.replace(".", "/")).with_suffix(".py").exists()
+    elif program == "benchmarks":
+        monkeypatch.setattr(sys, "argv", [program, *words])
+        monkeypatch.setattr("benchmarks.__main__.keep_freed_memory", sys.exit)  # its first act after reading them
+        with pytest.raises(SystemExit, match=r"^$"):
+            importlib.import_module("benchmarks.__main__").main()
     else:
         assert program in ("python", "pytest", "ruff", "mypy", "lint-imports", ".")
 
 
-def test_examples_run(page, tmp_path):
+def test_examples_run(page, tmp_path, monkeypatch):
     page.save_files(tmp_path)
     importlib.invalidate_caches()
     namespace = {"__name__": "example"}
@@ -121,4 +124,4 @@ def test_examples_run(page, tmp_path):
             if program.startswith("bench."):
                 run_ours(program.removeprefix("bench."), words)
             else:
-                check_other(program, words)
+                check_other(program, words, monkeypatch)
