@@ -18,35 +18,31 @@ BLOCKS_AT_A_POINT = 13  # the fewest that a measurement of L takes
 
 def rows(setting: Setting) -> Iterator[Row]:
     for name, counts in EXAMPLES.items():
-        yield _row(setting, name, counts[setting.gpu])
+        yield from _rows(setting, name, counts[setting.gpu], compiled=False)
+    for name, counts in EXAMPLES.items() if setting.gpu else ():  # on a CPU it takes minutes to compile
+        yield from _rows(setting, name, counts[setting.gpu], compiled=True)
 
 
-def _row(setting: Setting, name: str, count: int) -> Row:
+def _rows(setting: Setting, name: str, count: int, compiled: bool) -> Iterator[Row]:
     task = build_task(setting.settings(f"{WORKLOADS[name]} data.subset={count}"), setting.device)
     subject = task.subject()
     objective = subject.objective(0)
     vectors = torch.randn(BLOCK, objective.layout.dimension, device=setting.device)
-    with objective.isolated():
+    work, note = f"{BLOCK} products, {name}, {count:,} examples", ""
+    with objective.isolated(), torch.compiler.set_stance("default"):
         hessian = Hessian(objective, subject.survey)
-        rivals = {"": _curvlinops(task, vectors, count), ", in chunks": _curvlinops(task, vectors, count // 8)}
-        works = lambda: Hessian(objective, subject.survey), lambda: hessian(vectors), *rivals.values()
-        linearising, ours, *theirs = setting.race(*works, repeats=3 if setting.gpu else 1)
-        times, note = dict(zip(rivals, theirs, strict=True)), ""
-        if setting.gpu:  # on a CPU it takes minutes to compile
-            with torch.compiler.set_stance("default"):
-                note = _try_compiled(setting, _curvlinops(task, vectors, count, compiled=True), times)
-    best = min(times, key=times.__getitem__)
-    work = f"{BLOCK} products, {name}, {count:,} examples"
-    return Row(work, ours + linearising / BLOCKS_AT_A_POINT, f"curvlinops{best}", times[best], "ms", note)
-
-
-def _try_compiled(setting: Setting, work: Callable[[], object], times: dict[str, float]) -> str:
-    try:
-        compiling = setting.seconds(work)
-    except RuntimeError as error:
-        return f"curvlinops does not compile: {type(error).__name__}"
-    (times[", compiled"],) = setting.race(work, repeats=3)
-    return f"curvlinops: {compiling:.0f} s to compile"
+        rivals = [_curvlinops(task, vectors, chunk, compiled) for chunk in [count, count // 8][: 2 - compiled]]
+        if compiled:
+            try:
+                note = f"curvlinops: {setting.seconds(rivals[0]):.0f} s to compile"
+            except RuntimeError as error:
+                print(f"curvlinops does not compile for the {name}: {type(error).__name__}")
+                return
+        works = lambda: Hessian(objective, subject.survey), lambda: hessian(vectors), *rivals
+        linearising, ours, *theirs = setting.race(*works, repeats=3)
+    yield Row(
+        work, ours + linearising / BLOCKS_AT_A_POINT, "curvlinops" + ", compiled" * compiled, min(theirs), "ms", note
+    )
 
 
 def _curvlinops(task: Task, vectors: Tensor, chunk: int, compiled: bool = False) -> Callable[[], Tensor]:

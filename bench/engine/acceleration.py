@@ -16,7 +16,7 @@ from bench.engine.population import Shape
 from bench.probes.survey import workspace
 
 CPU_VMAP_BYTES = 2**20  # of one member's tensors: beyond it, a CPU's time goes to arithmetic and not to dispatch
-COMPILE_SECONDS = 60.0  # on a GPU, compiling takes half a minute and halves a step; on a CPU it gained nothing
+COMPILE_SECONDS = 30.0  # on a GPU, compiling takes about 15 s and halves a step; on a CPU it gains nothing
 BYTES_PER_SECOND = 1.5e11  # of activations on a GPU, uncompiled: a rough guide to the time of a step
 LEAST_STEP_SECONDS = 3e-4
 TRACE_STEPS = 200  # tracing costs about as much as it saves in so many steps

@@ -63,11 +63,17 @@ def tensor_float(allowed: bool) -> Iterator[None]:
         switches += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
     # Only the switches that differ are set: torch objects when its two ways to set them are mixed.
     changed = [(s, s.fp32_precision) for s in switches if (s.fp32_precision in ("tf32", "bf16")) != allowed]
+    # Lightning reads the older switch when it starts on a GPU, and fails if that contradicts the newer.
+    older = allowed and any(switch is backends.cuda.matmul for switch, _ in changed)
     try:
+        if older:
+            backends.cuda.matmul.allow_tf32 = True
         for switch, _ in changed:
             switch.fp32_precision = "tf32" if allowed else "ieee"
         yield
     finally:
+        if older:
+            backends.cuda.matmul.allow_tf32 = False
         for switch, before in changed:
             switch.fp32_precision = before
 

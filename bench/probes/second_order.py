@@ -1,4 +1,4 @@
-"""Second derivatives of three kinds of layer, for many Hessian-vector products at one point.
+"""Second derivatives of common layers, for many Hessian-vector products at one point.
 
 PyTorch's own are right, but slow when repeated. They work out an activation's and a norm's derivatives again for each
 product, and take a convolution's weight gradient as a convolution whose kernel is a whole image.
@@ -172,6 +172,14 @@ def gelu(input: Tensor, **options: Any) -> Tensor:
     return Forward.apply(partial(Activation, partial(F.gelu, **options)), input)
 
 
+def average_pool(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """nn.AvgPool2d(2) as two sums of halves, whose backward pass is several times faster on a GPU."""
+    if args[:3] != (2, 2, 0) or any(args[5:]) or kwargs or input.shape[-1] % 2 or input.shape[-2] % 2:
+        return F.avg_pool2d(input, *args, **kwargs)
+    rows = torch.add(*input.unflatten(-2, (-1, 2)).unbind(-2))
+    return torch.add(*rows.unflatten(-1, (-1, 2)).unbind(-1)) / 4
+
+
 def _affine(normal: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int]) -> Tensor:
     """Always in fresh memory, which a later in-place activation may overwrite."""
     scaled = normal.clone() if weight is None else normal * weight.view(*shape)
@@ -192,4 +200,5 @@ REPLACEMENTS: dict[Callable[..., Any], Callable[..., Tensor]] = {
     F.layer_norm: layer_norm,
     F.group_norm: group_norm,
     F.gelu: gelu,
+    F.avg_pool2d: average_pool,
 }

@@ -9,6 +9,7 @@ from bench.engine.assembly import build_probes, build_task
 from bench.engine.backend import Backend
 from bench.engine.cohort import Cohort
 from bench.engine.optimizers import rule_of
+from bench.probes.isolation import tensor_float, using_threads
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -119,6 +120,27 @@ def test_probes_on_or_off_give_identical_weights(train, words):
         for probes in ("default", "off")
     )
     torch.testing.assert_close(on, off, rtol=0, atol=0)
+
+
+def test_tf32_is_on_for_training_alone(train):
+    with tensor_float(True):
+        assert torch.get_float32_matmul_precision() == "high"  # what Lightning asks on a GPU
+    coarse, fine = (train(f"{SMALL} {CNN} precision={name} probes=light").metrics for name in ("tf32", "float32"))
+    pd.testing.assert_series_equal(coarse.iloc[0], fine.iloc[0], rtol=1e-6)
+    assert coarse["loss"].iloc[-1] == pytest.approx(fine["loss"].iloc[-1], rel=0.02)
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+@pytest.mark.parametrize("seeds", [(0, 0, 0), (0, 1, 2)])
+def test_members_on_threads_of_their_own_match_the_loop(settings_of, seeds):
+    settings = settings_of(f"{SMALL} {CNN} model.norm=batch optim=sgd")
+    members, cpu = list(zip(seeds, (0.1, 0.2, 0.3), strict=True)), torch.device("cpu")
+    threaded, looped = (cohort_of(settings, members, b, cpu) for b in (Backend(traced=True, channels_last=True), LOOP))
+    with using_threads(2):
+        threaded.advance(20)
+        assert torch.get_num_threads() == 2
+    looped.advance(20)
+    torch.testing.assert_close(threaded.tensors(), looped.tensors(), rtol=0, atol=1e-11)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="compiling on a CPU takes minutes")

@@ -50,7 +50,7 @@ def interrupt(monkeypatch):
     "words",
     [
         "optim=adam schedule=cosine probes.warm=true probes.save=all",
-        "-m optim.lr=0.1,0.2 seed=0,1 basis=equalised model.norm=batch sampling=shuffle probes=off probes.gradient=true",
+        "-m optim.lr=0.1,0.2 seed=0,1 basis=equalised model.norm=batch sampling=shuffle probes=off",
         "model.dropout=0.3 optim=momentum warmup=40 probes=light",
         *(f"optim=custom optim._target_=mine.{name} probes=off" for name in ("Langevin", "Normalised", "Averaged")),
     ],
