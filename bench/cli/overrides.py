@@ -97,7 +97,9 @@ def _values(key: str, text: str, sweeps: bool) -> tuple[Any, ...]:
         if not override.is_discrete_sweep() or isinstance(override.value(), Glob):
             raise InputError(f"Cannot sweep over {key}={text}: list the values, as in a,b, or give a range(0,3).")
         if not sweeps:
-            raise InputError(f"{key}={text} has several values. Quote it to mean text; bench.train -m runs each.")
+            raise InputError(
+                f"{key}={text} has several values. Write a list as [a,b] and text in quotes; bench.train -m runs each."
+            )
         first = itertools.islice(override.sweep_iterator(Transformer.identity), MAX_COMBINATIONS + 1)
         values = map(Override._convert_value, first)
         return tuple({repr(value): value for value in values}.values())
@@ -139,6 +141,8 @@ def _assign(config: Config, key: str, value: Any, also: Sequence[str]) -> None:
         where = f" for {group}={config['choices'][group]}" if rest and group in config["choices"] else ""
         near = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2].lower()]
         hint = f" Did you mean {near[0]}?" if near else suggestion(key, [*known, *config["choices"], *also])
+        if where and (owners := [c for c in choices(group) if rest.lower() in _composed(f"{group}/{c}")[group]]):
+            hint = f" It belongs to {group}={', '.join(owners)}." if rest.lower() != "name" else hint
         raise InputError(f"Unknown key '{key}'{where}.{hint or ' --help lists the keys.'}")
 
 

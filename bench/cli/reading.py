@@ -31,6 +31,7 @@ def settings_of(config: Config) -> Settings:
     counts = {"steps": settings.steps, "warmup": schedule.warmup, "probes.curvature_count": probes.curvature_count}
     for key, value in counts.items():
         require(value is None or value >= 0, key, value, "0 or more")
+    require(settings.batch_size < 2**31, "batch_size", settings.batch_size, "below 2³¹")
     require(0 <= settings.seed < 2**31, "seed", settings.seed, "from 0 to 2147483647")
     require(0 <= schedule.floor <= 1, "floor", schedule.floor, "from 0 to 1")
     require(not schedule.floor or schedule.schedule != "constant", "floor", schedule.floor, "0 with schedule=constant")

@@ -17,7 +17,7 @@ from bench.experiment.arms import Bench, starting_rates
 from bench.experiment.design import LocalLauncher
 from bench.experiment.local import Assignment, capacity
 from bench.experiment.tuning import GROWTH
-from bench.probes.isolation import tensor_float
+from bench.probes.isolation import tensor_float, using_threads
 from bench.settings import Part, Settings
 
 SGD = Part("sgd", "bench.builtin.optim.sgd.SGD")
@@ -79,12 +79,9 @@ def _speed(settings: Settings, device: torch.device, threads: int) -> Speed:
         backend = Backend()
     cohort = Cohort([(task, 0.0)] * members, rule, backend)
     sample = shape.examples.at_most(EXAMPLES if device.type == "cpu" else 16 * EXAMPLES)
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    with tensor_float(settings.precision == "tf32"):
+    with using_threads(threads), tensor_float(settings.precision == "tf32"):
         step = _seconds(lambda: cohort.advance(cohort.steps_done + STEPS), device) / (STEPS * members)
-    example = _seconds(lambda: cohort.subject().gradients(sample, range(members)), device) / (len(sample) * members)
-    torch.set_num_threads(before)
+        example = _seconds(lambda: cohort.subject().gradients(sample, range(members)), device) / (len(sample) * members)
     wanted = settings.probes.curvature_examples or curvature_examples(shape.examples, device)
     return Speed(step, example, len(shape.examples), min(wanted, len(shape.examples)), shape.layout.dimension)
 

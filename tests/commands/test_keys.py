@@ -48,6 +48,8 @@ def test_an_argument_of_ones_own_optimizer_keeps_its_case_and_may_be_infinite(tr
     [
         ("-m seed=range(0,1000000000000)", "from 1 to 100,000 combinations"),
         ("-m seed=range(0,0)", "from 1 to 100,000 combinations"),
+        ("logger.project=mine", "It belongs to logger=wandb"),
+        ("batch_size=99999999999999999999", "below 2³¹"),
         ("-m optim=glob(*)", "Cannot sweep"),
         ("-m optim.lr=interval(0,1)", "Cannot sweep"),
         ("basis=rotated basis.seed=99999999999999999999999", "basis.seed"),
