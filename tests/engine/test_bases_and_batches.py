@@ -5,8 +5,9 @@ import torch
 from scipy import stats
 
 from bench.engine.assembly import build_task
-from bench.engine.basis import Start, hartley, rotated, spiked
+from bench.engine.basis import Start, equalised, hartley, rotated, spiked
 from bench.probes.geometry import blank, with_curvature
+from bench.theory.predictors import density
 
 
 @pytest.mark.parametrize("d", [1, 2, 7, 12])
@@ -69,3 +70,19 @@ def test_replacement_is_uniform_and_shuffle_visits_each_example_once_an_epoch(se
     assert any(len(batch.unique()) < 20 for batch in drawn)
     assert (epochs.sort().values == torch.arange(60)).all()
     assert len(epochs.unique(dim=0)) == len(epochs)
+
+
+def test_equalised_is_the_inverse_root_of_l_over_its_mean_with_a_floor():
+    basis = equalised(Start(4, lambda _: torch.tensor([0.0, 1, 3, 12])), floor=0.01)
+    assert basis.scale.tolist() == pytest.approx([10, 2, (4 / 3) ** 0.5, 3**-0.5])
+
+
+def test_a_scalings_pull_is_the_gradient_in_u():
+    basis, point = spiked(Start(5, None), fraction=0.4), torch.ones(5, dtype=torch.float64, requires_grad=True)
+    grad = torch.arange(1.0, 6, dtype=torch.float64)
+    torch.testing.assert_close(basis.pull(grad), torch.autograd.grad(basis.push(point), point, grad)[0])
+
+
+def test_rotation_spreads_a_spike_and_also_a_flat_vector():
+    vectors = torch.stack([torch.eye(1024)[0], torch.ones(1024)])
+    assert (density(rotated(Start(1024, None)).pull(vectors)) > 0.5).all()

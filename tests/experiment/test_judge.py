@@ -6,6 +6,7 @@ import pytest
 from scipy import stats
 
 from bench.experiment import judge
+from bench.experiment.comparison import PREDICTORS
 from bench.experiment.verdict import rank_predictors, verdicts
 
 BASES = ["plain", "rotated", "spiked", "equalised"]
@@ -108,3 +109,46 @@ def test_winners_are_counted_by_prediction_and_interval():
     table = table.assign(ratio_low=[1.1, 0.9, 0.2, 0.1], ratio_high=[3, 3, 0.9, 0.5], speedup_low=1, speedup_high=1)
     winners = verdicts(table, table, ["loss"])["rules"]["loss"]["winners"]["ratio"]
     assert winners == {"adagrad": {"adagrad": 1, "tie": 1, "sgd": 1}, "sgd": {"adagrad": 0, "tie": 0, "sgd": 1}}
+
+
+@pytest.mark.parametrize(("workloads", "against", "expected"), [(6, 0, "supported"), (6, 1, "inconclusive")])
+def test_the_line_lies_at_six_workloads_and_a_p_of_five_per_cent(workloads, against, expected):
+    slopes = np.array([-0.1] * against + [1.0] * (workloads - against))  # p is 2/64, or 4/64
+    predicted = np.tile([0.0, 1.0], (workloads, 1))
+    assert judge.h2(table_of(predicted, slopes[:, None] * predicted), "ratio").verdict == expected
+
+
+def test_h3_looks_at_the_plain_basis_alone():
+    table = planted(1)
+    table["ratio"] = table["ratio"].where(table["basis"] == "plain", 1 / table["ratio"])
+    assert judge.h3(table, "ratio").verdict == "supported"
+
+
+def test_a_defeat_stands_a_factor_of_two_beyond_the_most_extreme_outcome():
+    assert np.exp(judge.bounded_logs(np.array([0, 0.2, 3, math.inf]))) == pytest.approx([0.1, 0.2, 3, 10])
+
+
+def test_tied_outcomes_share_their_rank():
+    table = planted(1).query("basis == 'plain'")
+    table = table.assign(ratio=table["ratio"].clip(upper=table["ratio"].median()))
+    expected = stats.spearmanr(table["predicted"], table["ratio"]).statistic
+    assert judge.h1(table, "ratio").statistic == pytest.approx(expected)
+
+
+def test_the_headline_is_the_loss_rules_and_h3_is_against_adagrad_norm():
+    def under(rule, slope):
+        table = planted(slope).assign(rule=rule, speedup=lambda t: t["ratio"])
+        return table.assign(**{f"{outcome}_{end}": 1 for outcome in ("ratio", "speedup") for end in ("low", "high")})
+
+    paper, control = (pd.concat([under("loss", sign), under("gradient", -sign)]) for sign in (1, -1))
+    found = verdicts(paper, control, ["loss", "gradient"])
+    assert [found[h]["ratio"]["verdict"] for h in ("h1", "h2", "h3")] == ["supported", "supported", "contradicted"]
+    assert found["rules"]["gradient"]["h1"]["ratio"]["verdict"] == "contradicted"
+    assert all(found["rules"]["loss"][f"{h}_against_adagrad_norm"]["ratio"]["statistic"] < 0 for h in ("h1", "h2"))
+
+
+def test_a_predictors_error_is_on_workloads_that_the_fit_left_out():
+    table = table_of(np.ones((3, 1)), np.array([[0.0], [0], [3]])).assign(rule="loss", speedup=1, d=1)
+    table = table.assign(**dict.fromkeys(PREDICTORS, 1))
+    errors = {row["predictor"]: row["error"] for row in rank_predictors(table) if row["outcome"] == "ratio"}
+    assert errors["constant"] == pytest.approx(math.sqrt((1.5**2 + 1.5**2 + 3**2) / 3))

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from bench.experiment import tuning
-from bench.experiment.comparison import for_pair, predictions, seed_ratios
+from bench.experiment.comparison import compare, for_pair, predictions, seed_ratios
 from bench.experiment.design import Protocol
-from bench.experiment.outcomes import Curve, Interval, paired_interval, speedup, time_average
+from bench.experiment.outcomes import Curve, Interval, outcomes_of, paired_interval, speedup, time_average
+from bench.experiment.ranking import rank
 from bench.experiment.tuning import Trial
 
 STEPS = np.array([0, 10, 40, 90, 160, 250])
@@ -109,3 +110,99 @@ def test_the_prediction_along_a_path_takes_each_maximum():
     # φ̃(L) = 1/4 and φ(σ) = 1/16, so R₁ = 1.6 and R₂ = 0.8·64^¼; with T = 16, a = 1, b = √2 and c = 1.
     expected = (1.6 + 0.8 * 64**0.25 * 2**0.5) / (2 + 2**0.5)
     assert predictions({"d": 64, "runs": [{"rows": rows}]}, 16)["predicted_path"] == pytest.approx(expected)
+
+
+def curve_of(**columns):
+    """Measured at steps 0, 10 and 40, with `_` for `/` in a metric's name."""
+    columns = {"step": [0, 10, 40]} | {name.replace("_", "/"): values for name, values in columns.items()}
+    return Curve([dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)])
+
+
+def choice_of(*curves):
+    runs = [{"rows": curve.rows, "diverged": curve.diverged} for curve in curves]
+    return {"runs": runs, "lr": 1.0, "variant": "", "edge": ""}
+
+
+BUMPY = curve_of(loss=[8, 1, 2], grad_l1=[6, 2, 5], grad_l2=[3, 1, 1], test_loss=[9, 3, 4], test_accuracy=[0, 1, 0.5])
+STEADY = curve_of(loss=[8, 4, 0.5], grad_l1=[1, 1, 1], grad_l2=[0.25] * 3)
+
+
+def test_each_outcome_of_a_run_equals_a_value_worked_out_by_hand():
+    gradients = {"grad_l1": (40 + 105) / 40, "grad_l2": (20 + 30) / 40, "grad_l1_late": (3 + 5) / 2, "grad_l1_min": 2}
+    losses = {"loss": 2, "least_loss": 1, "test_loss": 4, "test_accuracy": 0.5}
+    assert outcomes_of(BUMPY) == pytest.approx(gradients | losses)
+
+
+def test_each_column_of_a_comparison_equals_a_value_worked_out_by_hand():
+    row = compare(choice_of(BUMPY, BUMPY), choice_of(STEADY, STEADY), [0, 1])
+    # The worse least loss is 1. Halving every ten steps, the challenger reaches it at step 30.
+    expected = {
+        "ratio": 3.625,
+        "ratio_l2": 5,
+        "ratio_density": 0.725,
+        "ratio_late": 4,
+        "ratio_min": 2,
+        "speedup": 1 / 3,
+    }
+    assert {name: row[name] for name in expected} == pytest.approx(expected)
+    assert compare(choice_of(BUMPY, STEADY), choice_of(STEADY, STEADY), [0, 1])["loss_baseline"] == 1.25
+
+
+def test_never_improving_is_a_defeat_and_two_divergences_are_nobodys():
+    lost = Curve([], diverged=True)
+    assert speedup(decaying(-0.01), decaying(0.01)) == math.inf
+    assert math.isnan(seed_ratios([lost], [lost])["ratio"][0])
+
+
+def test_a_trial_is_the_mean_over_its_seeds():
+    trial = Trial.of("", 1.0, [BUMPY, STEADY])
+    assert (trial.loss, trial.drop, trial.gradient) == pytest.approx((1.25, 6.75, (3.625 + 1) / 2))
+
+
+@pytest.mark.parametrize(("drops", "admitted"), [([10, 9.01, 8.99], [10, 9.01]), ([-1, -1.05], [-1])])
+def test_the_gate_admits_nine_tenths_of_the_best_drop_and_always_the_best(drops, admitted):
+    trials = [Trial("", 1.0, 0, drop=drop, gradient=1.0) for drop in drops]
+    assert [trial.drop for trial in tuning.eligible(trials, "gradient", 0.9)] == admitted
+
+
+def test_a_tie_goes_to_the_smaller_step_size():
+    assert tuning.choose([Trial("", lr, 0, loss=1.0) for lr in (2.0, 1.0, 4.0)], "loss", 0.9).lr == 1
+
+
+def test_the_grid_grows_for_either_rule():
+    def attempt(variant, rates):
+        return [Trial(variant, lr, 0, abs(math.log2(lr)), 1.0, abs(math.log2(lr) - 5)) for lr in rates]
+
+    assert tuning.choose(tuning.search({"": 1.0}, PROTOCOL, attempt), "gradient", 0.9).lr == 2**5
+
+
+def test_predictors_are_geometric_means_over_the_seeds_starts():
+    def run(scale):
+        start = {"loss": 1, "predict/ratio": 3 * scale, "noise/phi": 0.1 * scale, "grad/phi": 0.2 * scale}
+        return {"rows": [start, dict.fromkeys(start, 0.5)]}
+
+    found = predictions({"d": 4, "runs": [run(1), run(4)]}, 16)
+    assert (found["predicted"], found["noise_phi"], found["grad_phi"]) == pytest.approx((6, 0.2, 0.4))
+    assert for_pair(found, "adagrad_norm", "adagrad")["predicted"] == pytest.approx(6)
+
+
+def test_the_ranking_counts_defeats_first_and_takes_its_interval_over_seeds():
+    def condition(**rates):
+        choices = {name: {"loss": choice_of(*map(decaying, pair))} for name, pair in rates.items()}
+        return {n: {"choices": c, "seconds_per_step": 1, "trials": [], "tuning_runs": 0} for n, c in choices.items()}
+
+    conditions = [
+        condition(base=[0.01, 0.01], steady=[0.02, 0.02], brittle=[0.5, 0.5]),
+        condition(base=[0.01, 0.01], steady=[0.08, 0.08], brittle=[0.5, -0.01]),
+    ]
+    rows = rank(conditions, "base", "loss", [0, 1])
+    assert [(row["optimizer"], row["defeats"]) for row in rows] == [("steady", 0), ("base", 0), ("brittle", 1)]
+    assert [rows[0][key] for key in ("speedup", "speedup_low", "speedup_high")] == pytest.approx([4, 4, 4])
+
+
+def test_the_speed_ups_target_is_a_least_loss_and_not_a_last_one():
+    assert speedup(curve_of(loss=[8, 1, 7]), curve_of(loss=[8, 6, 1])) == pytest.approx(10 / 40)
+
+
+def test_an_intervals_centre_is_the_geometric_mean():
+    assert paired_interval([1, 4, 16]).value == pytest.approx(4)

@@ -96,3 +96,21 @@ def test_signsgd_moves_by_the_sign(ours, device):
     parameters = start(device)
     expected = path(parameters, lambda: [p.sub_(0.003 * p.grad.sign()) for p in parameters.values()])
     torch.testing.assert_close(ours("signsgd"), expected, rtol=0, atol=1e-12)
+
+
+def test_signum_moves_by_the_sign_of_the_momentum(ours, device):
+    parameters, velocity = start(device), {}
+
+    def step():
+        for name, p in parameters.items():
+            velocity[name] = 0.9 * velocity.get(name, 0) + p.grad
+            p -= 0.003 * velocity[name].sign()
+
+    torch.testing.assert_close(ours("signsgd optim.momentum=0.9"), path(parameters, step), rtol=0, atol=1e-12)
+
+
+def test_adagrad_norm_adds_delta_outside_the_root(settings_of):
+    weight = torch.nn.Parameter(torch.zeros(2))
+    weight.grad = torch.tensor([3.0, 4.0])
+    build_optimizer(settings_of("optim=adagrad_norm optim.eps=5").optim, 1.0, {"w": weight}).step()
+    assert weight.tolist() == pytest.approx([-0.3, -0.4])

@@ -169,3 +169,17 @@ def test_everything_is_measured_in_the_basis(make, classes, device):
     assert geometry.smoothness.sum() <= 1.05 * geometry.smoothness_lower
     assert geometry.lambda_max == pytest.approx(float(torch.linalg.matrix_norm(hessian, 2)), rel=1e-3)
     assert abs(geometry.diagonal.sum().cpu() - hessian.trace()) < 4 * geometry.trace_error
+
+
+def test_a_direction_that_hides_behind_a_small_residual_is_found():
+    """H = I + 11ᵀ/(5d) needs L = 1.2, yet a random vector is very nearly an eigenvector for 1."""
+
+    class Hidden:
+        dimension, dtype, device, products = 40_000, torch.float64, torch.device("cpu"), 0
+
+        def __call__(self, vectors):
+            self.products += len(vectors)
+            return vectors + vectors.mean(1, keepdim=True) / 5
+
+    found = curvature.smoothness(Hidden(), torch.Generator().manual_seed(0), budget=1).per_coordinate
+    assert found.mean() >= 1.2

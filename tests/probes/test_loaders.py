@@ -163,3 +163,9 @@ def test_bad_input_names_its_cause(change, message):
     good = {"loss_fn": cross_entropy, "data": (torch.randn(4, 3), torch.zeros(4).long()), "batch_size": 2}
     with pytest.raises(InputError, match=message):
         measure(nn.Linear(3, 2), **good | change)
+
+
+def test_parameters_may_be_chosen_by_a_regular_expression():
+    data = torch.randn(8, 3), torch.zeros(8)
+    found = measure(torch.nn.Linear(3, 2), lambda out, _: out.mean(), data, 4, parameters="^b", curvature=False)
+    assert found.grad.tolist() == pytest.approx([0.5, 0.5])

@@ -148,14 +148,15 @@ def test_awkward_layers_have_a_valid_smoothness(name, device):
 
 
 @pytest.mark.parametrize("route", ["sums of squares", "rows", "vmap"])
-def test_a_mean_far_above_the_spread_does_not_cancel(route, device):
-    """Gradients are the inputs themselves, about 1,000 ± 1, so float32 holds them exactly."""
+@pytest.mark.parametrize("mean", [100, 1000])
+def test_a_mean_far_above_the_spread_does_not_cancel(route, mean, device):
+    """Gradients are the inputs themselves, about mean ± 1, so float32 holds them exactly."""
     models = {
         "sums of squares": Wired(lambda m, x: m.a(x), a=nn.Linear(3, 1, bias=False)),
         "rows": Wired(lambda m, x: m.a(torch.stack([x, 0 * x], 1)).sum(1), a=nn.Linear(3, 1, bias=False)),
         "vmap": Wired(lambda m, x: x @ m.w, w=torch.ones(3, 1)),
     }
-    inputs = 1000 + torch.randn(512, 3)
+    inputs = mean + torch.randn(512, 3)
     model, data = on(device, models[route], (inputs, torch.zeros(512)))
     assert_noise(measure(model, lambda out, _: out.mean(), data, 1, curvature=False), inputs.double(), 1e-5)
 
