@@ -122,7 +122,7 @@ class Cohort(LightningModule):
             gradients = partial(self._member_by_member, self._program("gradients", gradients, *first))
         if self.backend.compiled:
             arguments = self.points, self.points, self.memory, self.rates, self.decay, self.factors[:1]
-            update = self._program(repr((self.rule, self.schedule.clip)), update, *arguments)
+            update = self._program(repr((self.rule, self.schedule)), update, *arguments)
 
         def step() -> None:
             grads = gradients(basis.push(self.points) if basis else self.points, self.constants, self._batch())

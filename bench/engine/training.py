@@ -106,7 +106,7 @@ def _build_module(plan: Plan, device: torch.device) -> Task | Cohort:
     tasks = {seed: build_task(replace(first, seed=seed), device) for seed in {job.settings.seed for job in plan.jobs}}
     members = [(tasks[job.settings.seed], job.settings.lr or 0.0) for job in plan.jobs]
     key = first.model, first.data, first.batch_size, first.precision, device, first.model.builtin or first.seed
-    return Cohort(members, rule, plan.backend, _programs((*key, first.schedule.constant)))
+    return Cohort(members, rule, plan.backend, _programs(key))
 
 
 @lru_cache(maxsize=2)
