@@ -83,6 +83,7 @@ def _library(setting: Setting) -> Iterator[Row]:
             200 if name == "digits CNN" or setting.gpu else 4,
             [GradientNoise(_loss, 100), GradientDensity()],
         )
+        fit(setting, Stock(task.model), [], loader(setting, task, 1))  # warms up
         bare, probed = (
             setting.seconds(partial(fit, setting, Stock(task.model), callbacks, loader(setting, task, steps)))
             for callbacks in ([], probes)

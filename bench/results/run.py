@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import yaml
+from packaging.version import Version
 from safetensors import SafetensorError, safe_open
 
 from bench.errors import InputError
@@ -25,6 +26,9 @@ class Profile(NamedTuple):
     ranks: np.ndarray
     sizes: np.ndarray
     shares: np.ndarray
+
+# Before 3.1, pandas misreads the last digit of a float unless asked not to. Since then, asking is deprecated.
+EXACT: dict[str, Any] = {"float_precision": "round_trip"} if Version(pd.__version__) < Version("3.1") else {}
 
 
 @dataclass(frozen=True)
@@ -121,5 +125,5 @@ def find_runs(folder: Path) -> list[Run]:
 def read_table(path: Path, text: tuple[str, ...] = ()) -> pd.DataFrame:
     """A table from `write_csv`, with the `text` columns as they were given."""
     with reading(path):
-        table = pd.read_csv(path, dtype=dict.fromkeys(text, str), keep_default_na=False, na_values=[""])
+        table = pd.read_csv(path, dtype=dict.fromkeys(text, str), keep_default_na=False, na_values=[""], **EXACT)
     return table.assign(**{name: table[name].fillna("").str.removeprefix("'") for name in text if name in table})

@@ -186,7 +186,8 @@ def test_bad_input_is_refused_before_any_training(callbacks, message):
 
 
 def python(script, *path):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (*path, ROOT))), "CUDA_VISIBLE_DEVICES": ""}
+    places = filter(None, (*path, ROOT, os.environ.get("PYTHONPATH")))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, places)), "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(
         [sys.executable, "-c", script], env=environment, capture_output=True, text=True, timeout=300
     )

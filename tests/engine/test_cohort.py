@@ -52,7 +52,8 @@ def cohort_of(settings, members, backend, device):
         (f"{MLP} optim=adamw optim.decay_on=matrices clip=0.3 schedule=cosine warmup=5 floor=0.1 probes=off", TRACED),
         (f"{CNN} optim=sgd probes.curvature_count=0", VMAP),
         (f"{CNN} optim=momentum model.norm=batch sampling=shuffle probes.curvature=false probes.noise=false", TRACED),
-        (f"{CNN} optim=rmsprop model.norm=batch data.augment=true probes=off", LOOP),
+        # A bias before BatchNorm has a gradient of pure rounding, which the default ε would magnify 10⁸ times.
+        (f"{CNN} optim=rmsprop optim.eps=1e-4 model.norm=batch data.augment=true probes=off", LOOP),
         (f"{CNN} optim=signsgd basis=spiked data.augment=true schedule=inverse_sqrt probes=light", TRACED),
         (f"{GPT} optim=sgd basis=rotated probes.curvature_count=0", TRACED),
         (f"{GPT} optim=adagrad model.bias=false probes=light", Backend(traced=True)),
