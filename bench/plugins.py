@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.machinery import PathFinder
@@ -35,7 +36,9 @@ def resolve(group: str, target: str) -> Callable[..., Any]:
     return found
 
 
-def build(group: str, part: Part, *arguments: Any) -> Any:
+def build(
+    group: str, part: Part, *arguments: Any, during: Callable[[], AbstractContextManager[Any]] = nullcontext
+) -> Any:
     """Call a part's target. Its ValueError or OSError is its way to refuse bad input.
 
     The user's own may also assert, or trip over an argument of the wrong type, which we cannot check for it.
@@ -44,7 +47,8 @@ def build(group: str, part: Part, *arguments: Any) -> Any:
     options = _checked_options(group, part, len(arguments))
     refusals = (ValueError, OSError) if part.builtin else (ValueError, OSError, TypeError, AssertionError)
     try:
-        return target(*arguments, **options)
+        with during():
+            return target(*arguments, **options)
     except refusals as error:
         raise InputError(str(error) if part.builtin else f"{part.target}: {error}") from error
 

@@ -41,8 +41,7 @@ def choose_device(name: str) -> torch.device:
 
 @lru_cache(maxsize=2)
 def load_data(part: Part) -> Dataset:
-    with signals.at_once():
-        return plugins.build("data", part)
+    return plugins.build("data", part, during=signals.at_once)  # not during its checks: pydantic would panic
 
 
 def family(settings: Settings) -> str:

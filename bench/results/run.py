@@ -27,6 +27,7 @@ class Profile(NamedTuple):
     sizes: np.ndarray
     shares: np.ndarray
 
+
 # Before 3.1, pandas misreads the last digit of a float unless asked not to. Since then, asking is deprecated.
 EXACT: dict[str, Any] = {"float_precision": "round_trip"} if Version(pd.__version__) < Version("3.1") else {}
 
