@@ -36,8 +36,10 @@ class Hessian:
         self.dimension, self.dtype, self.device = objective.layout.dimension, objective.dtype, objective.device
         self.products = 0
         self.weights = objective.layout.join(objective.weights.values()).requires_grad_()
-        self.chunks = list(survey.chunks(objective, copies=2))
-        chunk_bytes = survey.example_bytes * min(len(objective.examples), survey.chunk_size(objective, copies=2))
+        # A GPU is filled by several vectors at once. A CPU does better with one vector and four times the examples.
+        copies = 2 if self.device.type == "cuda" else 0.5
+        self.chunks = list(survey.chunks(objective, copies))
+        chunk_bytes = survey.example_bytes * min(len(objective.examples), survey.chunk_size(objective, copies))
         room = workspace(self.device)
         memory = 6 * room if self.device.type == "cuda" else CPU_GRAPH_BYTES
         kept = min(len(self.chunks), memory // (GRAPH_COPIES * chunk_bytes + self.weights.nbytes))

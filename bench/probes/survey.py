@@ -51,15 +51,15 @@ class Survey:
     random: bool  # whether training draws random numbers
     caveats: tuple[str, ...]
 
-    def chunk_size(self, objective: Objective, copies: int = 1) -> int:
+    def chunk_size(self, objective: Objective, copies: float = 1) -> int:
         """Examples to run at once, where each needs `copies` times the memory of a gradient."""
         if self.coupled:
             return objective.micro_batch
         # A chunk reads all weights, so it should bring at least as many bytes of its own.
         room = max(workspace(objective.device), 4 * objective.layout.dimension * objective.dtype.itemsize)
-        return max(1, room // (self.example_bytes * copies))
+        return max(1, int(room / (self.example_bytes * copies)))
 
-    def chunks(self, objective: Objective, copies: int = 1) -> Iterator[Batch]:
+    def chunks(self, objective: Objective, copies: float = 1) -> Iterator[Batch]:
         """The chunks whose mean loss is F."""
         size = self.chunk_size(objective, copies)
         return map(objective.place, objective.examples.epoch(size)) if self.coupled else objective.chunks(size)
