@@ -31,8 +31,10 @@ def resolve(group: str, target: str) -> Callable[..., Any]:
         raise InputError(
             f"Cannot load {group}._target_={target}: {error}. Give module.name, importable from this folder."
         ) from error
-    if not callable(found):
-        raise InputError(f"{group}._target_={target} is neither a class nor a function.")
+    try:
+        inspect.signature(found)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{group}._target_={target} is neither a class nor a function written in Python.") from error
     return found
 
 

@@ -11,7 +11,9 @@ CURVATURE = ("curvature_count", "curvature_examples", "gap", "budget", "warm")
 def warn_of_idle_keys(keys: Sequence[str], runs: Sequence[Settings]) -> None:
     """A warning and no refusal: the same words may be meant for the next run too."""
     for key in map(str.lower, keys):
-        if all(key in _idle(settings) for settings in runs):
+        if key.startswith("paths.") and all(key != f"paths.{settings.data.name}" for settings in runs):
+            print(f"Warning: {key} has no effect, since no workload uses that data.", file=sys.stderr)
+        elif all(key in _idle(settings) for settings in runs):
             print(f"Warning: {key} has no effect {_idle(runs[0])[key]}.", file=sys.stderr)
 
 

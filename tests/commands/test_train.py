@@ -134,6 +134,8 @@ def test_a_path_stays_text(train, tmp_path):
         ("optim=sgd +optim.betas=[0.9,0.9]", "Unknown key 'optim.betas' for optim=sgd"),
         ("optim._target_=torch.optim.Adam", "needs optim=custom"),
         ("optim=custom", "needs optim._target_"),
+        ("optim=custom optim._target_=builtins.dict", "neither a class nor a function"),
+        ("model=custom model._target_=math.pi", "neither a class nor a function"),
         ("optim.lr=-0.1", "optim.lr=-0.1, but it must be positive"),
         ("optim.lr=nan", "must be finite"),
         ("optim.lr=fast", "must be a valid number"),

@@ -180,6 +180,11 @@ def test_a_study_file_saved_on_windows_means_the_same(tmp_path, encoding):
     assert designs[0] == designs[1]
 
 
+def test_a_path_that_no_workload_uses_is_pointed_out(capsys):
+    read_request(["study=paper", "only=sst2_linear", "paths.sst2=here", "paths.cifar10=there"])
+    assert [line.split()[1] for line in capsys.readouterr().err.splitlines()] == ["paths.cifar10"]
+
+
 @pytest.mark.parametrize("name", ["paper", "paper_cpu"])
 def test_the_paper_study_has_twelve_judged_workloads_in_four_bases(name):
     conditions = [c for c in read_request([f"study={name}"]).design.conditions if c.judged]
