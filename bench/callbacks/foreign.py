@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from pytorch_lightning import LightningModule, Trainer
 
-from bench.callbacks.subject import evaluation_weights
 from bench.errors import InputError
 from bench.probes.examples import Batch, Examples, map_tensors
 from bench.probes.gradient import Gradient, full_gradient
@@ -84,10 +83,7 @@ class Foreign:
 
     def _objective(self, loss: Loss) -> Objective:
         pooled = self.micro_batch * self.trainer.accumulate_grad_batches * self.trainer.world_size
-        # A schedule-free optimizer that its owner has put in evaluation mode must stay in it.
-        training = [o for o in self.trainer.optimizers if o.param_groups[0].get("train_mode", True)]
-        with evaluation_weights(training):
-            objective = Objective.of(self.module, loss, self.examples, self.given_batch_size or pooled, self.names)
+        objective = Objective.of(self.module, loss, self.examples, self.given_batch_size or pooled, self.names)
         return replace(objective, micro_batch=self.micro_batch)
 
     def _as_trained_on(self, batch: Batch) -> Batch:

@@ -12,7 +12,7 @@ from pytorch_lightning import LightningModule, Trainer
 
 from bench.callbacks.foreign import Foreign, refuse_sharding
 from bench.callbacks.recorder import Reading, Record, Request, Row, keep, read
-from bench.callbacks.subject import Subject
+from bench.callbacks.subject import Subject, evaluation_weights
 from bench.errors import InputError
 from bench.results.provenance import versions
 from bench.results.run_folder import METRICS, RunFolder
@@ -105,10 +105,11 @@ class Journal:
     ) -> None:
         if self.records and all(record.diverged for record in self.records):
             return
-        subject = self._subject(trainer, module)
-        self.records = self.records or [Record() for _ in range(subject.size)]
-        self._claim_out()
-        readings = read(subject, self.records, request, step, total)
+        with evaluation_weights(trainer.optimizers):  # throughout, since activation checkpointing reads them again
+            subject = self._subject(trainer, module)
+            self.records = self.records or [Record() for _ in range(subject.size)]
+            self._claim_out()
+            readings = read(subject, self.records, request, step, total)
         # Training may stop early, at a step that was measured and logged as an ordinary one.
         logged = [self._withdraw(reading, step) if step == self.seen else {} for reading in readings]
         readings = [replace(reading, row=old | reading.row) for reading, old in zip(readings, logged, strict=True)]

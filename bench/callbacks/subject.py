@@ -31,8 +31,9 @@ class Subject(Protocol):
 @contextmanager
 def evaluation_weights(optimizers: Sequence[torch.optim.Optimizer]) -> Iterator[None]:
     """A schedule-free optimizer trains at one point and is judged at another. Going there and back
-    would round, so the training point is put back from a copy."""
+    would round, so the training point is put back from a copy. One that is in evaluation mode stays in it."""
     switching = [o for o in optimizers if callable(getattr(o, "eval", None)) and callable(getattr(o, "train", None))]
+    switching = [o for o in switching if o.param_groups[0].get("train_mode", True)]
     before = [(p, p.detach().clone()) for o in switching for group in o.param_groups for p in group["params"]]
     try:
         for optimizer in switching:

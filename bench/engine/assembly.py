@@ -106,7 +106,7 @@ def check(settings: Settings) -> None:
             f"basis={settings.basis.name} needs twice as many fixed examples of noise as dimensions, or σ is wrong. "
             "Use data.examples=null with data.dimension up to 4096, or probes.noise=false."
         )
-    _check_training(replace(settings, basis=PLAIN, seed=0))
+    _check_training(replace(settings, basis=PLAIN, seed=0), bool(basis) and not settings.model.builtin)
 
 
 def broken_assumptions(settings: Settings, task: Task) -> list[str]:
@@ -132,8 +132,11 @@ def broken_assumptions(settings: Settings, task: Task) -> list[str]:
 
 
 @lru_cache(maxsize=256)
-def _check_training(settings: Settings) -> None:
-    groups = build_task(settings).configure_optimizers().param_groups
+def _check_training(settings: Settings, in_a_basis: bool) -> None:
+    task = build_task(settings)
+    if in_a_basis:
+        task.require_fit_for_a_basis()
+    groups = task.configure_optimizers().param_groups
     if not settings.schedule.constant and any(group.get("lr") is None for group in groups):
         raise InputError(f"{settings.optim.target} has no step size to schedule. Leave schedule and warmup out.")
 

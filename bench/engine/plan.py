@@ -83,7 +83,8 @@ def new_plan(jobs: Sequence[Job], machine: Machine, device: torch.device) -> Pla
     """A cohort of the first job and as many of the others as fit, or that job alone as a plain Task."""
     settings, threads = jobs[0].settings, torch.get_num_threads()
     task = build_task(settings, device)
-    if not settings.optim.builtin or task.shape.survey.random or not (settings.model.builtin or _is_pure(task)):
+    found = task.shape.survey
+    if not settings.optim.builtin or found.random or found.recomputes or not (settings.model.builtin or _is_pure(task)):
         return Plan((jobs[0],), None, device.type, threads)
     if not settings.model.builtin:  # a stranger's model may keep part of its random start outside its tensors
         jobs = [job for job in jobs if job.settings.seed == settings.seed]

@@ -8,12 +8,12 @@ from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from bench.callbacks.subject import evaluation_weights
 from bench.engine.backend import Backend
 from bench.engine.basis import Basis
 from bench.engine.batches import Batches
 from bench.engine.loss import mean_loss
 from bench.engine.population import Population, Shape
+from bench.errors import InputError
 from bench.settings import Schedule
 
 MakeOptimizer = Callable[[dict[str, nn.Parameter]], torch.optim.Optimizer]
@@ -41,6 +41,7 @@ class Task(LightningModule):
         self.optimizer: torch.optim.Optimizer | None = None
         self.shape = Shape(model, batches.data, batches.size)
         if basis:
+            self.require_fit_for_a_basis()
             nn.utils.vector_to_parameters(basis.solve(self.point().detach()), self.trainable().values())
 
     def forward(self, inputs: Tensor) -> Any:
@@ -69,6 +70,10 @@ class Task(LightningModule):
         if self.schedule.clip:
             nn.utils.clip_grad_norm_(self.parameters(), self.schedule.clip)
 
+    def require_fit_for_a_basis(self) -> None:
+        if self.shape.survey.recomputes:
+            raise InputError("Activation checkpointing works only with basis=plain. Turn it off in the model.")
+
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
@@ -82,7 +87,5 @@ class Task(LightningModule):
 
     def subject(self) -> Population:
         """The run as the callbacks see it."""
-        with torch.no_grad(), evaluation_weights([self.optimizer] if self.optimizer else []):
-            point = self.point()
         constants = {name: tensor[None] for name, tensor in self.constants().items()}
-        return Population(self.shape, point[None], constants, [self.basis], Backend())
+        return Population(self.shape, self.point().detach()[None], constants, [self.basis], Backend())

@@ -13,12 +13,14 @@ from pytorch_lightning import Callback, Trainer
 
 from bench import signals
 from bench.callbacks.recorder import Reading, Record
+from bench.callbacks.subject import evaluation_weights
 from bench.engine.assembly import broken_assumptions, build_probes, build_task, identity
 from bench.engine.cohort import Cohort, Programs
 from bench.engine.keeper import Keeper, Stopwatch
 from bench.engine.optimizers import rule_of
 from bench.engine.plan import Job, Plan
 from bench.engine.task import Task
+from bench.errors import InputError
 from bench.probes.isolation import own_randomness, tensor_float, using_threads
 from bench.results.checkpoints import write_checkpoint
 from bench.results.provenance import versions
@@ -74,7 +76,9 @@ def train(
         for observer in observers:
             observer.started(owned, module.steps_done)
         _fit(module, [stopwatch, *probes, keeper], device)
-        subject = module.to(device).subject()
+        module.to(device)
+        with evaluation_weights(module.trainer.optimizers):
+            subject = module.subject()
     facts = {
         "seconds_per_step": stopwatch.seconds / (stopwatch.steps * len(plan.jobs)) if stopwatch.steps else None,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
@@ -105,6 +109,11 @@ def _build_module(plan: Plan, device: torch.device) -> Task | Cohort:
         return task
     tasks = {seed: build_task(replace(first, seed=seed), device) for seed in {job.settings.seed for job in plan.jobs}}
     members = [(tasks[job.settings.seed], job.settings.lr or 0.0) for job in plan.jobs]
+    if not first.model.builtin and members[0][0].shape.survey.recomputes:
+        raise InputError(
+            f"{plan.jobs[0].folder.path} was begun in a cohort, where activation checkpointing gives wrong gradients. "
+            "Restart it with overwrite=true."
+        )
     key = first.model, first.data, first.batch_size, first.precision, device, first.model.builtin or first.seed
     return Cohort(members, rule, plan.backend, _programs(key))
 

@@ -1,5 +1,7 @@
 """Find out what kind of function F is, by running it on a few examples."""
 
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -49,6 +51,7 @@ class Survey:
     example_bytes: int  # kept for the backward pass, for each example
     coupled: bool  # whether an example's loss depends on the rest of its batch
     random: bool  # whether training draws random numbers
+    recomputes: bool  # whether a backward pass runs layers again, on the module's own weights and no others
     caveats: tuple[str, ...]
 
     def chunk_size(self, objective: Objective, copies: float = 1) -> int:
@@ -66,24 +69,27 @@ class Survey:
 
 
 class Calls(TorchFunctionMode):
-    """Note the name of each torch function that runs."""
+    """Note the name of each torch function that runs, and whether any runs under activation checkpointing."""
 
     def __init__(self) -> None:
         super().__init__()
         self.names: set[str] = set()
+        self.checkpointed = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         self.names.add(getattr(func, "__name__", ""))
+        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+        self.checkpointed = self.checkpointed or "torch.utils.checkpoint" in callers
         return func(*args, **(kwargs or {}))
 
 
 def survey(objective: Objective, augmented: bool = False) -> Survey:
     """Call this outside `objective.isolated()`: it needs to see the model in the mode that it trains in."""
     batch = objective.sample(SAMPLE)
-    random, differs = _in_training_mode(objective, batch)
-    calls = Calls()
+    training, calls = Calls(), Calls()
+    random, differs = _in_training_mode(objective, batch, training)
     with objective.isolated():
         example_bytes = _example_bytes(objective, batch, calls)
         coupled = objective.batch_statistics or not _is_mean_over_examples(objective)
@@ -93,19 +99,20 @@ def survey(objective: Objective, augmented: bool = False) -> Survey:
         RECTIFIER: any(name.startswith(KINKS) for name in calls.names),
         AUGMENTED: augmented,
     }
-    return Survey(example_bytes, coupled, random, tuple(caveat for caveat in found if found[caveat]))
+    recomputes = training.checkpointed or calls.checkpointed
+    return Survey(example_bytes, coupled, random, recomputes, tuple(caveat for caveat in found if found[caveat]))
 
 
-def _in_training_mode(objective: Objective, batch: Batch) -> tuple[bool, bool]:
+def _in_training_mode(objective: Objective, batch: Batch, calls: Calls) -> tuple[bool, bool]:
     """Whether the model then draws random numbers, and whether its loss is then another."""
     modes = {layer: layer.training for layer in objective.function.module.modules()}
-    with objective.isolated(), torch.no_grad():
+    with objective.isolated():  # with gradients on, since some models checkpoint only then
         probed = objective.evaluate(objective.weights, batch).loss
         for layer, training in modes.items():
             layer.training = training
         before = generator_states(objective.device)
         spare = {name: tensor.clone() for name, tensor in objective.constants.items()}  # training may write to them
-        trained = replace(objective, constants=spare).evaluate(objective.weights, batch).loss
+        trained = replace(objective, constants=spare).evaluate(objective.leaves(), batch, calls).loss
         return before != generator_states(objective.device), not torch.allclose(probed, trained, 1e-3, equal_nan=True)
 
 

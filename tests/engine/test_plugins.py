@@ -2,6 +2,7 @@ import importlib
 import inspect
 import json
 
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,7 @@ MODELS = """
 import math
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
 def small(spec, width=5):
@@ -39,6 +41,17 @@ class Counting(Branching):
     def forward(self, x):
         self.calls += self.training
         return nn.Linear.forward(self, x.flatten(1)) * (1 + 0.1 * self.calls)
+
+
+class Recomputing(nn.Sequential):
+    def __init__(self, spec, when="always"):
+        super().__init__(nn.Flatten(), nn.Linear(64, 6), nn.Tanh(), nn.Linear(6, spec.num_classes))
+        self.when = when
+
+    def forward(self, x):
+        if self.when == "always" or (self.when == "training" and self.training):
+            return checkpoint(super().forward, x, use_reentrant=False)
+        return super().forward(x)
 
 
 def frozen(spec):
@@ -135,6 +148,16 @@ def test_a_model_that_counts_its_calls_trains_alone_and_probes_do_not_advance_it
     torch.testing.assert_close(weights(train(f"-m {words} optim.lr=0.3,0.1")[1]), dict(expected), rtol=0, atol=1e-12)
 
 
+@pytest.mark.parametrize("optimizer", ["optim=sgd", "optim=custom optim._target_=mine.Averaged"])
+@pytest.mark.parametrize("when", ["always", "training"])
+def test_activation_checkpointing_changes_no_figure(train, plugin, own_optimizers, when, optimizer):
+    plugin("nets", MODELS)
+    words = f"{SMALL} precision=float64 model=custom model._target_=nets.Recomputing {optimizer} probes.every=12"
+    found, expected = (train(f"{words} +model.when={value}") for value in (when, "never"))
+    torch.testing.assert_close(weights(found), weights(expected), rtol=0, atol=1e-12)
+    pd.testing.assert_frame_equal(found.metrics, expected.metrics, rtol=1e-6)
+
+
 def test_torchvision_resnet18_trains(train, plugin):
     plugin("nets", MODELS)
     run = train(f"{SMALL} steps=4 data.subset=16 model=custom model._target_=nets.resnet18 optim=adam probes=off")
@@ -157,6 +180,7 @@ def test_hugging_face_gpt2_trains_with_every_probe(train, plugin):
     [
         ("model=custom model._target_=nets.too_few_classes", r"returns shape \(2, 3\).*\(2, 10\)"),
         ("model=custom model._target_=nets.small +model.widht=3", "Did you mean width"),
+        ("model=custom model._target_=nets.Recomputing basis=spiked", "checkpointing works only with basis=plain"),
         ("model=custom model._target_=nets.absent", "Cannot load model._target_=nets.absent"),
         ("optim=custom optim._target_=torch.optim.Adam +optim.beta=0.9", "Did you mean betas"),
         ("optim=custom optim._target_=torch.optim.Adam +optim.eps=-1", "Invalid epsilon"),
