@@ -52,8 +52,9 @@ class Dataset:
 
     def batch(self, draws: Tensor) -> Split:
         """The examples for draws of shape (..., B, k), without randomness or a wait for the host."""
-        inputs, targets = self.train
-        return inputs[draws[..., 0]], targets[draws[..., 0]]
+        rows = draws[..., 0]  # index_select copies whole rows, where indexing goes entry by entry
+        inputs, targets = (part.index_select(0, rows.flatten()).unflatten(0, rows.shape) for part in self.train)
+        return inputs, targets
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Self:
         """The same data on a device, with its floats in `dtype`."""

@@ -1,21 +1,18 @@
 """Ways to make a cohort's step cheap, and the choice among them."""
 
-import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from bench.engine.backend import Backend
 from bench.engine.population import Shape
 from bench.probes.survey import workspace
 
 CPU_VMAP_BYTES = 2**20  # of one member's tensors: beyond it, a CPU's time goes to arithmetic and not to dispatch
+APART_BYTES = 2**26  # of one member's tensors: about a twentieth of a second's work
 COMPILE_SECONDS = 30.0  # on a GPU, compiling takes about 15 s and halves a step; on a CPU it gains nothing
 BYTES_PER_SECOND = 1.5e11  # of activations on a GPU, uncompiled: a rough guide to the time of a step
 LEAST_STEP_SECONDS = 3e-4
@@ -43,43 +40,13 @@ def choose(shape: Shape, members: int, steps: int, device: torch.device, compile
     return Backend(vectorised, traced, compiled and not shape.survey.coupled, traced and not (gpu or vectorised))
 
 
+def steps_apart(shape: Shape) -> int:
+    """How many steps a member may take without the others: so few that a signal is still answered soon."""
+    return max(1, APART_BYTES // (member_bytes(shape) + 16 * shape.layout.dimension))
+
+
 def _vmap_pays(shape: Shape, device: torch.device) -> bool:
     return device.type == "cuda" or member_bytes(shape) + 4 * shape.layout.dimension <= CPU_VMAP_BYTES
-
-
-def side_by_side(work: Callable[[int], None], count: int, device: torch.device) -> None:
-    """Call `work` on 0 to count − 1. On a CPU, each core takes whole members: they then wait for each other once a
-    step, and not after every operation. `work` must be free of modules, whose tensors are swapped while they run."""
-    if device.type == "cpu" and 1 < (threads := torch.get_num_threads()) <= count:
-        list(_pool(threads).map(work, range(count)))
-        torch.set_num_threads(threads)  # a new worker also sets the default of threads to come
-    else:
-        for index in range(count):
-            work(index)
-
-
-@cache
-def _pool(threads: int) -> ThreadPoolExecutor:
-    def use_one_core() -> None:
-        torch.get_num_threads()  # a thread's first call takes over the process's setting, so let that pass first
-        torch.set_num_threads(1)
-
-    return ThreadPoolExecutor(threads, initializer=use_one_core)
-
-
-def trace(function: Callable[..., Any], arguments: Sequence[Any], compiled: bool) -> Callable[..., Any]:
-    """`function` as a flat list of tensor operations, free of modules, vmap and autograd.
-
-    Tracing runs it once, on copies. It raises RuntimeError if the function reads a tensor's value on the host.
-    """
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")
-        graph = make_fx(function)(*torch.utils._pytree.tree_map_only(Tensor, torch.clone, tuple(arguments)))
-    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
-        node.replace_all_uses_with(node.args[0])
-        graph.graph.erase_node(node)
-    graph.recompile()
-    return torch.compile(graph, fullgraph=True, dynamic=False) if compiled else graph.forward
 
 
 @dataclass(frozen=True)

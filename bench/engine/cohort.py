@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,13 +12,15 @@ from torch import Tensor
 
 from bench import signals
 from bench.callbacks.probes import Probe
-from bench.engine.acceleration import capture, side_by_side, trace
+from bench.engine.acceleration import capture, steps_apart
 from bench.engine.backend import Backend
 from bench.engine.basis import stacked
 from bench.engine.batches import BLOCK
-from bench.engine.population import Population, one_member
+from bench.engine.population import Population, rows
 from bench.engine.task import Task
+from bench.engine.tracing import trace
 from bench.probes.objective import Tensors
+from bench.probes.threads import Lanes
 
 if TYPE_CHECKING:
     from optim.rule import Rule
@@ -49,6 +51,7 @@ class Cohort(LightningModule):
         first = self.tasks[0]
         self.shape, self.schedule, self.total_steps = first.shape, first.schedule, first.total_steps
         self.steps_done = 0
+        self.diverged: set[int] = set()  # never measured again, so they need not train
         self.points = torch.stack([task.point().detach() for task in self.tasks])  # u, (K, d)
         if backend.compiled:
             self.points = _aligned(self.points)
@@ -71,7 +74,7 @@ class Cohort(LightningModule):
 
     def train_dataloader(self) -> Iterator[int]:
         """The step at which each Lightning step ends: wherever a probe is due."""
-        probes = [c for c in self.trainer.callbacks if isinstance(c, Probe)]  # type: ignore[attr-defined]
+        probes = self._probes()
         for step in range(self.steps_done + 1, self.total_steps + 1):
             if (
                 step % self.span == 0
@@ -81,6 +84,8 @@ class Cohort(LightningModule):
                 yield step
 
     def training_step(self, stop: int) -> None:
+        records = [record for probe in self._probes()[:1] for record in probe.journal.records]
+        self.diverged = {member for member, record in enumerate(records) if record.diverged}
         self.advance(stop)
 
     def configure_optimizers(self) -> None:
@@ -88,14 +93,12 @@ class Cohort(LightningModule):
 
     @torch.no_grad()
     def advance(self, stop: int) -> None:
-        step = self._step
-        self.cursor.fill_(self.steps_done % BLOCK)
+        apart = self.backend.traced and not self.backend.vectorised and len(self.tasks) > 1
         while self.steps_done < stop:
-            signals.check()
             if self.block != self.steps_done // BLOCK:
                 self._load_block()
-            step()
-            self.steps_done += 1
+            steps = min(stop - self.steps_done, BLOCK - self.steps_done % BLOCK)
+            (self._advance_apart if apart else self._advance_together)(steps)
 
     def subject(self) -> Population:
         bases = [task.basis for task in self.tasks]
@@ -111,18 +114,23 @@ class Cohort(LightningModule):
         for name, tensor in self.tensors().items():
             tensor.copy_(tensors[name])
 
+    def _probes(self) -> list[Probe]:
+        return [c for c in self.trainer.callbacks if isinstance(c, Probe)]  # type: ignore[attr-defined]
+
+    def _advance_together(self, steps: int) -> None:
+        step = self._step
+        self.cursor.fill_(self.steps_done % BLOCK)
+        for _ in range(steps):
+            signals.check()
+            step()
+            self.steps_done += 1
+
     @cached_property
     def _step(self) -> Callable[[], None]:
         basis = stacked([task.basis for task in self.tasks])
-        gradients, update = self._gradients, self._update
-        if self.backend.traced and self.backend.vectorised:
+        gradients, update = self._gradients, self._updater(self.points, self.memory, self.rates)
+        if self.backend.traced:
             gradients = self._program("gradients", gradients, self.points, self.constants, self._batch())
-        elif self.backend.traced:
-            first = one_member(0, self.points, self.constants, self._batch(), self.shared)
-            gradients = partial(self._member_by_member, self._program("gradients", gradients, *first))
-        if self.backend.compiled:
-            arguments = self.points, self.points, self.memory, self.rates, self.decay, self.factors[:1]
-            update = self._program(repr((self.rule, self.schedule)), update, *arguments)
 
         def step() -> None:
             grads = gradients(basis.push(self.points) if basis else self.points, self.constants, self._batch())
@@ -134,23 +142,56 @@ class Cohort(LightningModule):
             return capture(step, [self.cursor, self.points, *self.constants.values(), *self.memory.values()])
         return step
 
-    def _member_by_member(
-        self, program: Callable[..., Tensor], weights: Tensor, constants: Tensors, batch: Any
-    ) -> Tensor:
-        if len(weights) == 1:
-            return program(weights, constants, batch)
-        grads = torch.empty_like(weights)
+    def _advance_apart(self, steps: int) -> None:
+        """Each member takes several steps on a core of its own, with its weights in that core's cache."""
+        signals.check()
+        first = self.steps_done % BLOCK
+        places = range(first, first + min(steps, steps_apart(self.shape)))
+        shared = [self.shape.data.batch(self.draws[place]) for place in places] if self.shared else None
 
-        def work(member: int) -> None:
-            grads[member] = program(*one_member(member, weights, constants, batch, self.shared))[0]
+        def batch(member: int, place: int) -> Any:
+            return shared[place - first] if shared else self.shape.data.batch(self.draws[place, member : member + 1])
 
-        side_by_side(work, len(weights), weights.device)
-        return grads
+        def memory_of(row: slice) -> Tensors:
+            return {name: tensor[row] if tensor.dim() else tensor.clone() for name, tensor in self.memory.items()}
+
+        known, top = len(self.programs), slice(1)
+        gradients = self._program(
+            "gradients", self._gradients, self.points[top], rows(self.constants, top), batch(0, first)
+        )
+        update = self._updater(self.points[top], memory_of(top), self.rates[top])
+
+        @torch.inference_mode(not self.backend.compiled)
+        @torch.no_grad()
+        def work(member: int) -> Tensors:
+            row, basis = slice(member, member + 1), self.tasks[member].basis
+            point, constants, memory = self.points[row], rows(self.constants, row), memory_of(row)
+            for place in places:
+                grad = gradients(basis.push(point) if basis else point, constants, batch(member, place))
+                factor = self.factors[place : place + 1]
+                update(point, basis.pull(grad) if basis else grad, memory, self.rates[row], self.decay, factor)
+            return memory
+
+        lanes = Lanes.of(len(self.tasks), self.points.device)
+        alive = [member for member in range(len(self.tasks)) if member not in self.diverged]
+        if alive[1:] and self.backend.compiled and len(self.programs) > known:  # compile before the threads start
+            with lanes.narrowed():
+                work(alive.pop())
+        with lanes.map(work, alive) as memories:
+            for memory in list(memories)[:1]:  # scalars, such as the count of steps, are the same for all
+                self.memory |= {name: tensor.clone() for name, tensor in memory.items() if not tensor.dim()}
+        self.steps_done += len(places)
+
+    def _updater(self, points: Tensor, memory: Tensors, rates: Tensor) -> Callable[..., None]:
+        if not self.backend.compiled:
+            return self._update
+        arguments = points, points, memory, rates, self.decay, self.factors[:1]
+        return self._program(repr((self.rule, self.schedule)), self._update, *arguments)
 
     def _program(self, name: str, function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
         key = name, len(arguments[0]), self.shared, self.backend
         if key not in self.programs:
-            self.programs[key] = trace(lambda *given: function(*given), arguments, self.backend.compiled)
+            self.programs[key] = trace(function, arguments, self.backend.compiled)
         return self.programs[key]
 
     def _batch(self) -> tuple[Tensor, Tensor]:
@@ -179,7 +220,6 @@ class Cohort(LightningModule):
         )
         for target, source in ((self.draws, self._draws(self.block)), (self.factors, factors)):
             target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
-        self.cursor.fill_(self.steps_done % BLOCK)
 
 
 def _aligned(rows: Tensor) -> Tensor:

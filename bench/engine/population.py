@@ -18,6 +18,7 @@ from bench.probes.criterion import PreciseLoss
 from bench.probes.examples import Batch, Examples, size_of, take
 from bench.probes.gradient import Gradient, weighted_mean
 from bench.probes.isolation import unfused_attention
+from bench.probes.kernels import CHANNELS_LAST, Replacing
 from bench.probes.layout import Layout
 from bench.probes.objective import Bound, Objective, Tensors
 from bench.probes.survey import Survey, survey
@@ -50,8 +51,9 @@ class Shape:
                 )
         results = []
         for member, row in enumerate(weights.unbind() if len(weights) > 1 else [weights.squeeze(0)]):
-            own = {name: _laid_out(part, backend) for name, part in self.layout.split(row).items()}
-            results.append(function.at(own | _rows(constants, member), batch if shared else take(batch, member)))
+            own = self.layout.split(row) | rows(constants, member)
+            with Replacing(CHANNELS_LAST) if backend.channels_last else nullcontext():
+                results.append(function.at(own, batch if shared else take(batch, member)))
         return torch.stack(results)
 
     def gradients(
@@ -73,15 +75,11 @@ def one_member(
 ) -> tuple[Tensor, Tensors, Batch]:
     """Views that make a cohort of one."""
     row = slice(member, member + 1)
-    return weights[row], _rows(constants, row), batch if shared else take(batch, row)
+    return weights[row], rows(constants, row), batch if shared else take(batch, row)
 
 
-def _rows(tensors: Tensors, rows: int | slice | list[int]) -> Tensors:
-    return {name: tensor[rows] for name, tensor in tensors.items()}
-
-
-def _laid_out(weight: Tensor, backend: Backend) -> Tensor:
-    return weight.to(memory_format=torch.channels_last) if backend.channels_last and weight.dim() == 4 else weight
+def rows(tensors: Tensors, members: int | slice | list[int]) -> Tensors:
+    return {name: tensor[members] for name, tensor in tensors.items()}
 
 
 class Population:
@@ -134,10 +132,10 @@ class Population:
         held_out: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """The means over `examples` of the two things that `function` returns for the members."""
-        objective, rows = self.objective(0).on(examples), list(members)
-        weights, constants = self.weights[rows], _rows(self.constants, rows)  # copies, which BatchNorm may write to
+        objective, chosen = self.objective(0).on(examples), list(members)
+        weights, constants = self.weights[chosen], rows(self.constants, chosen)  # copies, which BatchNorm may write to
         found = replace(self.survey, coupled=False) if held_out else self.survey
-        chunks = found.chunks(objective, copies=len(rows) if self.backend.vectorised else 1)
+        chunks = found.chunks(objective, copies=len(chosen) if self.backend.vectorised else 1)
         with objective.isolated(), _evaluating(self.shape.model) if held_out else nullcontext():
             return weighted_mean(
                 (size_of(c), *_precisely(function, weights, constants, c, self.backend)) for c in chunks

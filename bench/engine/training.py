@@ -21,7 +21,8 @@ from bench.engine.optimizers import rule_of
 from bench.engine.plan import Job, Plan
 from bench.engine.task import Task
 from bench.errors import InputError
-from bench.probes.isolation import own_randomness, tensor_float, using_threads
+from bench.probes.isolation import own_randomness, tensor_float
+from bench.probes.threads import using_threads
 from bench.results.checkpoints import write_checkpoint
 from bench.results.provenance import versions
 from bench.results.run_folder import CHECKPOINT, PROGRESS

@@ -17,7 +17,8 @@ from bench.experiment.arms import Bench, starting_rates
 from bench.experiment.design import LocalLauncher
 from bench.experiment.local import Assignment, capacity
 from bench.experiment.tuning import GROWTH
-from bench.probes.isolation import tensor_float, using_threads
+from bench.probes.isolation import tensor_float
+from bench.probes.threads import using_threads
 from bench.settings import Part, Settings
 
 SGD = Part("sgd", "bench.builtin.optim.sgd.SGD")

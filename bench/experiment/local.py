@@ -23,7 +23,7 @@ from bench.engine.process import keep_freed_memory
 from bench.errors import InputError
 from bench.experiment.arms import Bench, record_name
 from bench.experiment.design import Arm, Design, LocalLauncher
-from bench.probes.isolation import using_threads
+from bench.probes.threads import using_threads
 
 WORKERS_PER_GPU = 8  # one cohort leaves a GPU idle while its process traces, probes and writes
 WORKER_BYTES = 2 * 2**30

@@ -152,9 +152,10 @@ def with_curvature(
     generator = torch.Generator(objective.device).manual_seed(seed)
     with objective.isolated():
         hessian = Hessian(objective, survey)
-        found = curvature.smoothness(hessian, generator, gap, budget, start)
-        largest = curvature.largest_eigenvalue(hessian, generator)
-        diagonal = curvature.diagonal(hessian, generator)
+        with hessian.lanes.narrowed():
+            found = curvature.smoothness(hessian, generator, gap, budget, start)
+            largest = curvature.largest_eigenvalue(hessian, generator)
+            diagonal = curvature.diagonal(hessian, generator)
     if diagonal.asymmetry > ASYMMETRY:
         return replace(geometry, caveats=(*geometry.caveats, ASYMMETRIC))
     return replace(

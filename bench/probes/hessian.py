@@ -1,5 +1,7 @@
 """Hessian-vector products of an objective."""
 
+import math
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -9,8 +11,9 @@ from torch.utils.checkpoint import CheckpointError
 
 from bench import signals
 from bench.probes.isolation import own_randomness, unfused_attention
+from bench.probes.kernels import Replacing
 from bench.probes.objective import Objective
-from bench.probes.second_order import RepeatedProducts
+from bench.probes.second_order import repeated_products
 from bench.probes.survey import Survey, workspace
 
 GRAPH_COPIES = 4  # a gradient's own graph holds about this many times the activations
@@ -24,6 +27,10 @@ class Linearisation:
     gradient: Tensor
     mass: float
 
+    @property
+    def is_curved(self) -> bool:
+        return bool(self.mass) and self.gradient.requires_grad
+
 
 class Hessian:
     """The Hessian in the objective's basis. Make and call it inside `objective.isolated()`.
@@ -32,40 +39,65 @@ class Hessian:
     """
 
     def __init__(self, objective: Objective, survey: Survey) -> None:
-        self.objective, self.random = objective, survey.random
+        self.objective, self.survey = objective, survey
         self.dimension, self.dtype, self.device = objective.layout.dimension, objective.dtype, objective.device
         self.products = 0
         self.weights = objective.layout.join(objective.weights.values()).requires_grad_()
+        gpu, room = self.device.type == "cuda", workspace(self.device)
         # A GPU is filled by several vectors at once. A CPU does better with one vector and four times the examples.
-        copies = 2 if self.device.type == "cuda" else 0.5
-        self.chunks = list(survey.chunks(objective, copies))
-        chunk_bytes = survey.example_bytes * min(len(objective.examples), survey.chunk_size(objective, copies))
-        room = workspace(self.device)
-        memory = 6 * room if self.device.type == "cuda" else CPU_GRAPH_BYTES
+        size = min(len(objective.examples), survey.chunk_size(objective, 2 if gpu else 0.5))
+        self.lanes = survey.lanes(objective)
+        if self.lanes.count > 1 and not survey.coupled:  # equal chunks, as many for each lane
+            rounds = math.ceil(len(objective.examples) / (size * self.lanes.count))
+            size = math.ceil(len(objective.examples) / (rounds * self.lanes.count))
+        self.chunks = list(survey.chunks_of(objective, size))
+        chunk_bytes = survey.example_bytes * size
+        self.block = max(1, 2 * room // (chunk_bytes + self.weights.nbytes))  # vectors to take through at once
+        if self.lanes.count > 1:
+            self.block = 1
+        memory = 6 * room if gpu else CPU_GRAPH_BYTES
         kept = min(len(self.chunks), memory // (GRAPH_COPIES * chunk_bytes + self.weights.nbytes))
         self.kept = [self._linearise(index) for index in range(kept)]
-        self.block = max(1, 2 * room // (chunk_bytes + self.weights.nbytes))  # vectors to take through at once
 
     def __call__(self, vectors: Tensor) -> Tensor:
         """H·v for each row of (k, d)."""
         basis = self.objective.basis
         pushed = basis.push(vectors) if basis else vectors
-        images, mass = torch.zeros_like(vectors), 0.0
-        for index in range(len(self.chunks)):
-            part = self.kept[index] if index < len(self.kept) else self._linearise(index)
-            mass += part.mass
-            if part.mass and part.gradient.requires_grad:
-                for image, block in zip(images.split(self.block), pushed.split(self.block), strict=True):
-                    signals.check()
-                    image.add_(self._products(part.gradient, block), alpha=part.mass)
+        if len(self.kept) == len(self.chunks) == 1 and len(vectors) <= self.block and self.kept[0].is_curved:
+            signals.check()
+            images = self._products(self.kept[0].gradient, pushed).contiguous()
+        else:
+            images = self._mean_products(pushed)
         self.products += len(vectors)
-        return self.objective.pull(images.div_(mass))
+        return self.objective.pull(images)
+
+    def _mean_products(self, vectors: Tensor) -> Tensor:
+        images, masses = torch.zeros_like(vectors), []
+        blocks = [slice(start, start + self.block) for start in range(0, len(vectors), self.block)]
+
+        def pieces() -> Iterator[tuple[Linearisation, slice]]:
+            for index in range(len(self.chunks)):
+                part = self.kept[index] if index < len(self.kept) else self._linearise(index)
+                masses.append(part.mass)
+                for rows in blocks if part.is_curved else ():
+                    signals.check()
+                    yield part, rows
+
+        def work(piece: tuple[Linearisation, slice]) -> tuple[Tensor, float, slice]:
+            part, rows = piece
+            return self._products(part.gradient, vectors[rows]), part.mass, rows
+
+        with self.lanes.map(work, pieces()) as results:
+            for products, mass, rows in results:
+                images[rows].add_(products, alpha=mass)
+        return images.div_(sum(masses))
 
     def _linearise(self, index: int, quickly: bool = True) -> Linearisation:
         weights = self.objective.layout.split(self.weights)
         # A model that is random even in evaluation mode must draw the same numbers each time.
-        with unfused_attention(), own_randomness(self.device, index) if self.random else nullcontext():
-            result = self.objective.evaluate(weights, self.chunks[index], RepeatedProducts() if quickly else None)
+        with unfused_attention(), own_randomness(self.device, index) if self.survey.random else nullcontext():
+            with Replacing(repeated_products(self.block == 1) if quickly else {}):
+                result = self.objective.evaluate(weights, self.chunks[index], self.survey.kernels())
             try:
                 (gradient,) = self.objective.differentiate(result.loss, {"flat": self.weights}, create_graph=True)
             except CheckpointError:  # activation checkpointing repeats the forward pass with PyTorch's own layers

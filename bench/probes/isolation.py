@@ -78,16 +78,6 @@ def tensor_float(allowed: bool) -> Iterator[None]:
             switch.fp32_precision = before
 
 
-@contextmanager
-def using_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
 def uses_batch_statistics(layer: nn.Module) -> bool:
     return isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None)
 

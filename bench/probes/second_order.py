@@ -1,120 +1,17 @@
-"""Second derivatives of common layers, for many Hessian-vector products at one point.
+"""Build a forward pass from the layers of `derivatives`, for many Hessian-vector products at one point."""
 
-PyTorch's own are right, but slow when repeated. They work out an activation's and a norm's derivatives again for each
-product, and take a convolution's weight gradient as a convolution whose kernel is a whole image.
-"""
-
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
-from torch.overrides import TorchFunctionMode
 
-Tangents = Sequence[Any]  # a tensor or None for each of a layer's inputs
-
-
-class Layer(Protocol):
-    """y = f(inputs) at a fixed point, with Jacobian J."""
-
-    def output(self) -> Tensor: ...
-
-    def pull(self, cotangent: Tensor) -> Tangents:
-        """Jᵀ·cotangent."""
-
-    def anchor(self, delta: Tensor) -> Tangents:
-        """Remember δ, the gradient of the loss in y, and return Jᵀ·δ."""
-
-    def second(self, tangents: Tangents) -> tuple[Tensor, Tangents]:
-        """J·t, and the Hessian of ⟨δ, f⟩ times t."""
-
-
-class Activation:
-    def __init__(self, function: Callable[[Tensor], Tensor], x: Tensor) -> None:
-        with torch.enable_grad():
-            x = x.detach().requires_grad_()
-            y = function(x)
-            (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
-            (self.bend,) = torch.autograd.grad(slope.sum(), x)
-        self.slope, self.outputs = slope.detach(), [y.detach()]
-
-    def output(self) -> Tensor:
-        return self.outputs.pop()  # keeping it would tie the graph into a cycle
-
-    def pull(self, cotangent: Tensor) -> Tangents:
-        return [cotangent * self.slope]
-
-    def anchor(self, delta: Tensor) -> Tangents:
-        self.bend *= delta
-        return self.pull(delta)
-
-    def second(self, tangents: Tangents) -> tuple[Tensor, Tangents]:
-        return tangents[0] * self.slope, [tangents[0] * self.bend]
-
-
-class Normalisation:
-    """y = r·(x − mean) along the last axis, with r = 1/√(variance + ε). Its Jacobian is symmetric."""
-
-    def __init__(self, eps: float, x: Tensor) -> None:
-        self.x = x.detach().contiguous()
-        self.y, self.mean, self.r = torch.native_layer_norm(self.x, x.shape[-1:], None, None, eps)
-
-    def output(self) -> Tensor:
-        return self.y.detach()
-
-    def pull(self, cotangent: Tensor) -> Tangents:
-        arguments = self.x, self.x.shape[-1:], self.mean, self.r, None, None, [True, False, False]
-        return torch.ops.aten.native_layer_norm_backward(cotangent, *arguments)[:1]
-
-    def anchor(self, delta: Tensor) -> Tangents:
-        (pulled,) = self.pull(delta)
-        self.scaled, self.overlap = -self.r * pulled, -self.r * self._mean(delta, self.y)
-        return [pulled]
-
-    def second(self, tangents: Tangents) -> tuple[Tensor, Tangents]:
-        (tangent,), (pushed,) = tangents, self.pull(tangents[0])
-        bent = torch.addcmul(self.overlap * pushed, self._mean(tangent, self.scaled), self.y)
-        return pushed, [torch.addcmul(bent, self._mean(tangent, self.y), self.scaled)]
-
-    @staticmethod
-    def _mean(first: Tensor, second: Tensor) -> Tensor:
-        return (first * second).mean(-1, keepdim=True)
-
-
-class Convolution:
-    """Linear in each of x and w, so every derivative is a forward or a backward convolution."""
-
-    def __init__(self, geometry: tuple[Any, ...], x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.geometry = geometry  # stride, padding, dilation, transposed, output padding, groups
-        self.wanted = [tensor is not None and tensor.requires_grad for tensor in (x, weight, bias)]
-        self.x, self.weight, self.bias = x.detach(), weight.detach(), None if bias is None else bias.detach()
-
-    def output(self) -> Tensor:
-        return torch.convolution(self.x, self.weight, self.bias, *self.geometry)
-
-    def pull(self, cotangent: Tensor) -> Tangents:
-        return self._backward(cotangent, self.x, self.weight, self.wanted)
-
-    def anchor(self, delta: Tensor) -> Tangents:
-        self.delta = delta.detach()
-        return self.pull(delta)
-
-    def second(self, tangents: Tangents) -> tuple[Tensor, Tangents]:
-        x, weight, bias = tangents
-        if weight is None:  # it is frozen
-            weight = torch.zeros_like(self.weight)
-        pushed = torch.convolution(self.x, weight, bias, *self.geometry)
-        if x is None:  # it is the data
-            return pushed, [None, None, None]
-        pushed = pushed + torch.convolution(x, self.weight, None, *self.geometry)
-        return pushed, self._backward(self.delta, x, weight, [True, self.wanted[1], False])
-
-    def _backward(self, delta: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> Tangents:
-        found = torch.ops.aten.convolution_backward(delta, x, weight, [len(self.weight)], *self.geometry, wanted)
-        return [part if keep else None for part, keep in zip(found, wanted, strict=True)]
+from bench.probes.derivatives import Activation, Convolution, Layer, LogSoftmax, Normalisation, Product, Softmax
+from bench.probes.kernels import Replacements, halves
 
 
 class Forward(Function):
@@ -158,14 +55,58 @@ def convolution(
     return Forward.apply(partial(Convolution, (*pairs, False, [0, 0], groups)), input, weight, bias)
 
 
+def linear(singly: bool, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.dim() != 2 or input.layout != torch.strided or (bias is not None and bias.shape != weight.shape[:1]):
+        return F.linear(input, weight, bias)
+    rows = Forward.apply(partial(Product, singly), input.reshape(-1, input.shape[-1]), weight, bias)
+    return rows.view(*input.shape[:-1], len(weight))
+
+
+def attention(
+    singly: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    mask, stack = attn_mask, query.shape[:-2]
+    fixed = mask is None or (type(mask) is Tensor and not mask.requires_grad and not is_causal)
+    if dropout_p or not fixed or not (stack and stack == key.shape[:-2] == value.shape[:-2]):
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    if is_causal:
+        mask = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0, -math.inf).to(query.dtype)
+    query = query * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = Forward.apply(partial(Product, singly), query.flatten(0, -3), key.flatten(0, -3), None)
+    shares = Forward.apply(partial(Softmax, mask), scores.unflatten(0, stack)).flatten(0, -3)
+    return Forward.apply(partial(Product, singly), shares, value.flatten(0, -3).mT, None).unflatten(0, stack)
+
+
+def cross_entropy(input: Tensor, target: Tensor, label_smoothing: float, **options: Any) -> Tensor:
+    if label_smoothing or input.dim() != 2 or target.is_floating_point():
+        return F.cross_entropy(input, target, label_smoothing=label_smoothing, **options)
+    return F.nll_loss(Forward.apply(LogSoftmax, input), target, **options)
+
+
 def layer_norm(input: Tensor, normalized_shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Tensor:
-    normal = Forward.apply(partial(Normalisation, eps), input.flatten(-len(normalized_shape)))
-    return _affine(normal.view(input.shape), weight, bias, normalized_shape)
+    gain, bias = (None if tensor is None else tensor.flatten() for tensor in (weight, bias))
+    return Forward.apply(partial(Normalisation, eps), input.flatten(-len(normalized_shape)), gain, bias).view(
+        input.shape
+    )
 
 
 def group_norm(input: Tensor, num_groups: int, weight: Any, bias: Any, eps: float) -> Tensor:
-    normal = Forward.apply(partial(Normalisation, eps), input.reshape(len(input), num_groups, -1))
-    return _affine(normal.view(input.shape), weight, bias, [-1] + [1] * (input.dim() - 2))
+    groups, shape = input.reshape(len(input), num_groups, -1), [-1] + [1] * (input.dim() - 2)
+    normal = Forward.apply(partial(Normalisation, eps), groups, None, None).view(input.shape)
+    scaled = normal if weight is None else normal * weight.view(shape)
+    return scaled if bias is None else scaled + bias.view(shape)
 
 
 def gelu(input: Tensor, **options: Any) -> Tensor:
@@ -174,31 +115,21 @@ def gelu(input: Tensor, **options: Any) -> Tensor:
 
 def average_pool(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """nn.AvgPool2d(2) as two sums of halves, whose backward pass is several times faster on a GPU."""
-    if args[:3] != (2, 2, 0) or any(args[5:]) or kwargs or input.shape[-1] % 2 or input.shape[-2] % 2:
+    if not halves(input, *args, **kwargs):
         return F.avg_pool2d(input, *args, **kwargs)
     rows = torch.add(*input.unflatten(-2, (-1, 2)).unbind(-2))
     return torch.add(*rows.unflatten(-1, (-1, 2)).unbind(-1)) / 4
 
 
-def _affine(normal: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int]) -> Tensor:
-    """Always in fresh memory, which a later in-place activation may overwrite."""
-    scaled = normal.clone() if weight is None else normal * weight.view(*shape)
-    return scaled if bias is None else scaled + bias.view(*shape)
-
-
-class RepeatedProducts(TorchFunctionMode):
-    """Build the forward pass from the layers above."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return REPLACEMENTS.get(func, func)(*args, **(kwargs or {}))
-
-
-REPLACEMENTS: dict[Callable[..., Any], Callable[..., Tensor]] = {
-    F.conv2d: convolution,
-    F.layer_norm: layer_norm,
-    F.group_norm: group_norm,
-    F.gelu: gelu,
-    F.avg_pool2d: average_pool,
-}
+def repeated_products(singly: bool) -> Replacements:
+    """`singly` promises that the vectors will come one at a time, without vmap."""
+    return {
+        F.linear: partial(linear, singly),
+        F.scaled_dot_product_attention: partial(attention, singly),
+        F.cross_entropy: cross_entropy,
+        F.conv2d: convolution,
+        F.layer_norm: layer_norm,
+        F.group_norm: group_norm,
+        F.gelu: gelu,
+        F.avg_pool2d: average_pool,
+    }

@@ -3,6 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,10 +13,13 @@ from torch.overrides import TorchFunctionMode
 
 from bench.probes.examples import Batch, size_of, take
 from bench.probes.isolation import generator_states
+from bench.probes.kernels import CHANNELS_LAST, Replacing
 from bench.probes.objective import Objective
+from bench.probes.threads import Lanes
 
 SAMPLE = 7  # prime, so that no other axis is mistaken for a multiple of the batch
 COUPLING_SAMPLE = 32
+LANE_BYTES = 2**22  # of activations: with fewer, a lane's time goes to Python, which runs one thread at a time
 KINKS = (
     "relu",
     "rrelu",
@@ -52,7 +56,12 @@ class Survey:
     coupled: bool  # whether an example's loss depends on the rest of its batch
     random: bool  # whether training draws random numbers
     recomputes: bool  # whether a backward pass runs layers again, on the module's own weights and no others
+    channels_last: bool  # whether it gives the same gradient with images in the layout that a CPU prefers
     caveats: tuple[str, ...]
+
+    def kernels(self) -> AbstractContextManager[Any]:
+        """The context in which the model runs fastest."""
+        return Replacing(CHANNELS_LAST) if self.channels_last else nullcontext()
 
     def chunk_size(self, objective: Objective, copies: float = 1) -> int:
         """Examples to run at once, where each needs `copies` times the memory of a gradient."""
@@ -64,8 +73,20 @@ class Survey:
 
     def chunks(self, objective: Objective, copies: float = 1) -> Iterator[Batch]:
         """The chunks whose mean loss is F."""
-        size = self.chunk_size(objective, copies)
-        return map(objective.place, objective.examples.epoch(size)) if self.coupled else objective.chunks(size)
+        return self.chunks_of(objective, self.chunk_size(objective, copies))
+
+    def chunks_of(self, objective: Objective, size: int) -> Iterator[Batch]:
+        if self.coupled:
+            return map(objective.place, objective.examples.epoch(objective.micro_batch))
+        return objective.chunks(size)
+
+    def lanes(self, objective: Objective) -> Lanes:
+        """For the backward passes of chunks. A large model's operations keep all cores busy by themselves."""
+        count, weights = len(objective.examples), objective.layout.dimension * objective.dtype.itemsize
+        if self.recomputes or 4 * weights > workspace(objective.device):
+            return Lanes.of(1, objective.device)
+        pieces = min(count * self.example_bytes // LANE_BYTES, count // (objective.micro_batch if self.coupled else 1))
+        return Lanes.of(pieces, objective.device)
 
 
 class Calls(TorchFunctionMode):
@@ -93,14 +114,17 @@ def survey(objective: Objective, augmented: bool = False) -> Survey:
     with objective.isolated():
         example_bytes = _example_bytes(objective, batch, calls)
         coupled = objective.batch_statistics or not _is_mean_over_examples(objective)
+        recomputes = training.checkpointed or calls.checkpointed
+        convolves = objective.device.type == "cpu" and "conv2d" in calls.names
+        channels_last = convolves and not recomputes and _takes_channels_last(objective, batch)
     found = {
         BATCH_NORM if objective.batch_statistics else COUPLED: coupled,
         DROPOUT if random else MODES: random or differs,
         RECTIFIER: any(name.startswith(KINKS) for name in calls.names),
         AUGMENTED: augmented,
     }
-    recomputes = training.checkpointed or calls.checkpointed
-    return Survey(example_bytes, coupled, random, recomputes, tuple(caveat for caveat in found if found[caveat]))
+    caveats = tuple(caveat for caveat in found if found[caveat])
+    return Survey(example_bytes, coupled, random, recomputes, channels_last, caveats)
 
 
 def _in_training_mode(objective: Objective, batch: Batch, calls: Calls) -> tuple[bool, bool]:
@@ -146,6 +170,18 @@ def _is_mean_over_examples(objective: Objective) -> bool:
         gradients.append(gradient.nan_to_num() * float(result.masses.sum()))
     # Rounding can move an example across a rectifier's kink, which the gradient feels and the loss does not.
     return _adds_up(losses, 1e-4) and _adds_up(gradients, 3e-3)
+
+
+def _takes_channels_last(objective: Objective, batch: Batch) -> bool:
+    def gradient(kernels: Replacing | None) -> Tensor:
+        leaves = objective.leaves()
+        return objective.layout.join(objective.differentiate(objective.evaluate(leaves, batch, kernels).loss, leaves))
+
+    usual = gradient(None)
+    try:
+        return bool((gradient(Replacing(CHANNELS_LAST)) - usual).norm() <= 1e-3 * usual.norm())
+    except RuntimeError:  # as from x.view(len(x), -1)
+        return False
 
 
 def _adds_up(terms: Sequence[Tensor], tolerance: float) -> bool:

@@ -9,7 +9,8 @@ from bench.engine.assembly import build_probes, build_task
 from bench.engine.backend import Backend
 from bench.engine.cohort import Cohort
 from bench.engine.optimizers import rule_of
-from bench.probes.isolation import tensor_float, using_threads
+from bench.probes.isolation import tensor_float
+from bench.probes.threads import using_threads
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
