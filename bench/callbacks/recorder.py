@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from bench.callbacks.subject import Subject
-from bench.probes.curvature import BUDGET, GAP, Dual
+from bench.probes.curvature import BUDGET, GAP
+from bench.probes.dual import Dual
 from bench.probes.examples import Examples, tensors_of
 from bench.probes.geometry import Geometry, blank, with_curvature, with_gradient, with_noise
 from bench.probes.layout import COMPILED

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bench.probes import curvature
+from bench.probes.dual import Dual
 from bench.probes.gradient import Gradient
 from bench.probes.hessian import Hessian
 from bench.probes.layout import COMPILED, Layout
@@ -42,7 +43,7 @@ class Geometry:
     products: int | None = None  # Hessian-vector products spent on L
     sigma_exact: bool = True
     caveats: tuple[str, ...] = ()  # which F was probed, and which of the paper's assumptions it breaks
-    dual: curvature.Dual | None = field(default=None, repr=False)
+    dual: Dual | None = field(default=None, repr=False)
 
     @property
     def r1(self) -> float | None:
@@ -147,7 +148,7 @@ def with_curvature(
     seed: int,
     gap: float,
     budget: int,
-    start: curvature.Dual | None = None,
+    start: Dual | None = None,
 ) -> Geometry:
     generator = torch.Generator(objective.device).manual_seed(seed)
     with objective.isolated():

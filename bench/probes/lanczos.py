@@ -17,8 +17,14 @@ class SpectralNorm:
     """The largest Ritz value in size. It never exceeds the true norm."""
 
     value: float
-    sign: float  # the end of the spectrum that it lies at
     error: float  # relative: by how much either end's residual lets the norm be larger
+    values: Tensor  # the two largest Ritz values in size, with their signs
+    vectors: Tensor  # (2, d), their Ritz vectors
+
+    @property
+    def sign(self) -> float:
+        """The end of the spectrum that the largest lies at."""
+        return 1.0 if self.values[0] >= 0 else -1.0
 
 
 def spectral_norm(
@@ -41,18 +47,14 @@ def spectral_norm(
         image -= (known @ image) @ known
         diagonal[size - 1], beside[size - 1] = torch.stack([overlaps[-1], image.norm()]).tolist()
         if not math.isfinite(beside[size - 1]):
-            return SpectralNorm(math.nan, 1.0, math.nan)
-        found = _ritz(diagonal[:size], beside[:size])
-        exhausted = beside[size - 1] <= 10 * torch.finfo(start.dtype).eps * found.value
-        if exhausted or found.value > ceiling or (size >= least_steps and found.error < tolerance):
+            return SpectralNorm(math.nan, math.nan, torch.full((1,), math.nan), known[:1].clone())
+        values, mixes = np.linalg.eigh(np.diag(diagonal[:size]) + np.diag(beside[: size - 1], -1))
+        ends, residuals = np.abs(values[[0, -1]]), np.abs(beside[size - 1] * mixes[-1, [0, -1]])
+        value = float(ends.max())
+        error = float((ends + residuals).max() / value - 1) if value else 0.0
+        exhausted = beside[size - 1] <= 10 * torch.finfo(start.dtype).eps * value
+        if exhausted or value > ceiling or (size >= least_steps and error < tolerance):
             break
         vector = image / beside[size - 1]
-    return found
-
-
-def _ritz(diagonal: np.ndarray, beside: np.ndarray) -> SpectralNorm:
-    values, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(beside[:-1], -1))
-    sizes, residuals = np.abs(values[[0, -1]]), np.abs(beside[-1] * vectors[-1, [0, -1]])
-    value = float(sizes.max())
-    error = float((sizes + residuals).max() / value - 1) if value else 0.0
-    return SpectralNorm(value, 1.0 if values[-1] >= -values[0] else -1.0, error)
+    largest = np.argsort(np.abs(values), kind="stable")[::-1][:2]
+    return SpectralNorm(value, error, torch.tensor(values[largest]), start.new_tensor(mixes.T[largest]) @ known)

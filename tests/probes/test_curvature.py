@@ -122,6 +122,43 @@ def test_a_warm_start_is_valid_and_keeps_the_peak():
     assert float(warm.per_coordinate.max()) == pytest.approx(float(cold.per_coordinate.max()), rel=0.1)
 
 
+def drifting(count, size=300):
+    """Low-rank Hessians with uneven rows, as a network's are, whose directions turn and change sign."""
+    rows, factors = torch.rand(size, 1).double() ** 3, torch.randn(size, 20).double()
+    for step in range(count):
+        factors = 0.95 * factors + 0.3 * torch.randn_like(factors)
+        spectrum = 0.6 ** torch.arange(20).double() * (torch.arange(20) + 0.4 * step).cos().sign()
+        yield (rows * factors * spectrum) @ (rows * factors).T
+
+
+@pytest.mark.parametrize("gap", [0.05, 0.01])
+def test_warm_starts_along_a_run_are_valid_keep_the_peak_and_save_products(gap):
+    generator, dual, spent = torch.Generator().manual_seed(0), None, []
+    for hessian in drifting(12):
+        cold, warm = (curvature.smoothness(Dense(hessian), generator, gap, start=start) for start in (None, dual))
+        dual = warm.dual
+        assert_valid(warm.per_coordinate, hessian)
+        assert warm.per_coordinate.sum() <= (1 + gap) * warm.lower_bound <= (1 + gap) * cold.per_coordinate.sum()
+        peaks = [float(found.per_coordinate.max() / found.per_coordinate.sum()) for found in (warm, cold)]
+        assert math.sqrt(peaks[0] / peaks[1]) == pytest.approx(1, abs=0.1)  # R₁
+        spent.append((warm.products, cold.products))
+    assert 1.5 * sum(warm for warm, _ in spent[1:]) < sum(cold for _, cold in spent[1:])
+
+
+@pytest.mark.parametrize("after", ["opposite", "unrelated", "elsewhere", "zero"])
+@pytest.mark.parametrize("before", [0.0, 1.0])
+def test_a_useless_warm_start_still_ends_within_the_gap(before, after):
+    v, generator = torch.randn(80).double() * (torch.arange(80) < 40), torch.Generator().manual_seed(0)
+    start = curvature.smoothness(Dense(before * v.outer(v)), generator).dual
+    hessian = {"opposite": -v.outer(v), "unrelated": symmetric(80), "elsewhere": v.flip(0).outer(v.flip(0))}
+    hessian = hessian.get(after, torch.zeros(80, 80).double())
+    found = curvature.smoothness(Dense(hessian), generator, start=start)
+    if after != "zero":
+        assert_valid(found.per_coordinate, hessian)
+    assert found.per_coordinate.sum() <= 1.05 * found.lower_bound
+    assert found.products < 500
+
+
 def test_a_derivative_that_is_no_hessian_is_flagged_and_gives_no_figure():
     class Skewed(torch.autograd.Function):
         @staticmethod
