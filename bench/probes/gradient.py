@@ -24,15 +24,17 @@ class Gradient:
 def full_gradient(objective: Objective, survey: Survey) -> Gradient:
     """Sum over all of the objective's examples, in chunks, in float64."""
     with objective.isolated():
-        loss, vector = weighted_mean(chunk_gradients(objective, survey.chunks(objective)))
+        loss, vector = weighted_mean(chunk_gradients(objective, survey, survey.chunks(objective)))
     return Gradient(float(loss), objective.pull(vector), len(objective.examples))
 
 
-def chunk_gradients(objective: Objective, chunks: Iterable[Batch]) -> Iterator[tuple[float, Tensor, Tensor]]:
+def chunk_gradients(
+    objective: Objective, survey: Survey, chunks: Iterable[Batch]
+) -> Iterator[tuple[float, Tensor, Tensor]]:
     """Each chunk's mass, loss and flat gradient in the model's own weights, unless its mass is 0."""
     leaves = objective.leaves()
     for chunk in chunks:
-        result = objective.evaluate(leaves, chunk)
+        result = objective.evaluate(leaves, chunk, survey.kernels())
         if mass := float(result.masses.sum()):
             yield mass, result.loss.detach(), objective.layout.join(objective.differentiate(result.loss, leaves))
 

@@ -14,7 +14,10 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from bench.probes.kernels import is_channels_last
 from bench.probes.objective import Tensors
+
+WIDE = 8  # channels, from which a window is best copied pixel by pixel
 
 Arguments = dict[str, Any]
 Formula = Callable[[Tensor, Tensor, int, Arguments], Tensor]  # (a, δ, examples, call) to (examples, parameter)
@@ -41,17 +44,24 @@ def channel_bias(a: Tensor, delta: Tensor, n: int, call: Arguments) -> Tensor:
 
 
 def conv_weight(a: Tensor, delta: Tensor, n: int, call: Arguments) -> Tensor:
-    """δ times the windows of a, which are views: only the product copies them."""
+    """δ times the windows of a, in the order that is fastest for their layout. Only the product copies them."""
     (rows, columns), groups = call["weight"].shape[2:], call.get("groups", 1)
     stride, dilation = (_pair(call.get(key, 1)) for key in ("stride", "dilation"))
     reach = [dilation[0] * (rows - 1), dilation[1] * (columns - 1)]
     padding = call.get("padding", 0)
     total = reach if padding == "same" else [0, 0] if padding == "valid" else [2 * side for side in _pair(padding)]
-    a = F.pad(a, [side for both in total[::-1] for side in (both // 2, both - both // 2)])
+    by_pixel = is_channels_last(delta) and groups == 1
+    wide = by_pixel and a.shape[1] >= WIDE
+    a = F.pad(a if wide else a.contiguous(), [side for both in total[::-1] for side in (both // 2, both - both // 2)])
     windows = a.unfold(2, reach[0] + 1, stride[0]).unfold(3, reach[1] + 1, stride[1])
     windows = windows[..., :: dilation[0], :: dilation[1]].permute(0, 1, 4, 5, 2, 3)
     pixels = delta.shape[2] * delta.shape[3]
-    return delta.reshape(n * groups, -1, pixels) @ windows.reshape(n * groups, -1, pixels).mT
+    delta = delta.reshape(n * groups, -1, pixels)
+    if wide:
+        product = delta @ windows.permute(0, 4, 5, 2, 3, 1).reshape(n, pixels, -1)
+        return product.unflatten(2, (-1, a.shape[1])).mT
+    windows = windows.reshape(n * groups, -1, pixels)
+    return (windows @ delta.mT).mT if by_pixel else delta @ windows.mT
 
 
 def _pair(value: int | Sequence[int]) -> tuple[int, int]:

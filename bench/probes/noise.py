@@ -59,7 +59,7 @@ def gradient_noise(objective: Objective, survey: Survey) -> Noise:
     if survey.coupled:
         return _from_minibatches(objective, survey, ())
     with objective.isolated():
-        general = failing_formulas(objective, objective.sample(SAMPLE))
+        general = failing_formulas(objective, survey, objective.sample(SAMPLE))
         noise = _from_examples(objective, survey, general, objective.dtype)
     return noise or _from_minibatches(objective, survey, (UNEVEN,))
 
@@ -71,7 +71,7 @@ def _from_examples(objective: Objective, survey: Survey, general: Collection[str
     moments = {name: Moments(size, objective.device) for name, size in sizes.items()}
     loss, masses = torch.zeros((), dtype=torch.float64, device=objective.device), set()
     for batch in survey.chunks(objective):
-        chunk = ChunkGradients(objective, batch, general)
+        chunk = ChunkGradients(objective, survey, batch, general)
         masses.update(chunk.evaluation.masses.unique().tolist())
         if len(masses) > 1 or 0 in masses:
             return None
@@ -132,7 +132,7 @@ def _from_minibatches(objective: Objective, survey: Survey, caveats: tuple[str, 
     squares, count = torch.zeros_like(gradient.vector), -int(ragged)
     with objective.isolated():
         for batch in examples.epoch(size) if ragged else examples.minibatches(size, MINIBATCHES):
-            for _, _, vector in chunk_gradients(objective, [objective.place(batch)]):
+            for _, _, vector in chunk_gradients(objective, survey, [objective.place(batch)]):
                 squares.add_((objective.pull(vector) - gradient.vector).square(), alpha=size_of(batch))
                 count += 1
     variance = squares / (count * objective.batch_size) if count > 0 else squares.fill_(math.nan)

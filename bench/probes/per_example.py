@@ -1,6 +1,7 @@
 """Per-example gradients of one chunk: by layer formulas where they hold, else by vmap, else one by one."""
 
 from collections.abc import Collection
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -10,17 +11,19 @@ from bench.probes.examples import Batch, size_of, take, tensors_of, with_tensors
 from bench.probes.isolation import unfused_attention
 from bench.probes.layers import Taps
 from bench.probes.objective import Objective, Tensors
+from bench.probes.survey import Survey
 
 
 class ChunkGradients:
     """One pass over a chunk, from which any example's gradient in any parameter can be had."""
 
-    def __init__(self, objective: Objective, chunk: Batch, general: Collection[str] = ()) -> None:
+    def __init__(self, objective: Objective, survey: Survey, chunk: Batch, general: Collection[str] = ()) -> None:
         """`general` names parameters whose formulas are not to be trusted."""
         self.objective, self.chunk, self.size = objective, chunk, size_of(chunk)
         leaves = objective.leaves()
         self.taps = Taps(leaves, self.size)
-        self.evaluation = objective.evaluate(leaves, chunk, self.taps)
+        with survey.kernels():
+            self.evaluation = objective.evaluate(leaves, chunk, self.taps)
         self.taps.backward(self.evaluation.loss * self.size)
         self.general = [name for name in leaves if name in self.taps.unknown or name in general]
 
@@ -49,23 +52,24 @@ class ChunkGradients:
         return {name: part.reshape(len(part), -1).clone() for name, part in found.items()}
 
 
-def failing_formulas(objective: Objective, batch: Batch) -> list[str]:
+def failing_formulas(objective: Objective, survey: Survey, batch: Batch) -> list[str]:
     """Parameters with no formula, or one that disagrees with autograd, as when time is the first axis.
 
     The test compares each parameter's gradient for the batch's first example, and their mean over the batch.
     A formula that does not fit here is never used: in a chunk of another size it might fit by chance.
     """
-    chunk = ChunkGradients(objective, batch)
+    chunk = ChunkGradients(objective, survey, batch)
     leaves = objective.leaves()
     failing = set(chunk.general)
     for rows in (slice(1), slice(None)):
         truth = objective.differentiate(objective.evaluate(leaves, take(batch, rows)).loss, leaves)
         rounding = 1e-6 * objective.layout.join(truth).norm()
-        for name, expected in zip(leaves, truth, strict=True):
-            if name not in chunk.general:
-                error = (chunk.by_formula(name, rows).mean(0) - expected.flatten()).norm()
-                if error > 1e-3 * expected.norm() + rounding:
-                    failing.add(name)
+        wrong = {
+            name: (chunk.by_formula(name, rows).mean(0) - expected.flatten()).norm() > 1e-3 * expected.norm() + rounding
+            for name, expected in zip(leaves, truth, strict=True)
+            if name not in chunk.general
+        }
+        failing.update(compress(wrong, torch.stack([*wrong.values()]).tolist() if wrong else ()))  # one wait for a GPU
     return sorted(failing)
 
 

@@ -1,20 +1,21 @@
 """Find out what kind of function F is, by running it on a few examples."""
 
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from bench.probes.examples import Batch, size_of, take
 from bench.probes.isolation import generator_states
 from bench.probes.kernels import CHANNELS_LAST, Replacing
-from bench.probes.objective import Objective
+from bench.probes.objective import Bound, Objective
+from bench.probes.shortcuts import cpu_shortcuts
 from bench.probes.threads import Lanes
 
 SAMPLE = 7  # prime, so that no other axis is mistaken for a multiple of the batch
@@ -57,6 +58,7 @@ class Survey:
     random: bool  # whether training draws random numbers
     recomputes: bool  # whether a backward pass runs layers again, on the module's own weights and no others
     channels_last: bool  # whether it gives the same gradient with images in the layout that a CPU prefers
+    threaded: bool  # whether several of its backward passes should run at once
     caveats: tuple[str, ...]
 
     def kernels(self) -> AbstractContextManager[Any]:
@@ -81,12 +83,10 @@ class Survey:
         return objective.chunks(size)
 
     def lanes(self, objective: Objective) -> Lanes:
-        """For the backward passes of chunks. A large model's operations keep all cores busy by themselves."""
-        count, weights = len(objective.examples), objective.layout.dimension * objective.dtype.itemsize
-        if self.recomputes or 4 * weights > workspace(objective.device):
-            return Lanes.of(1, objective.device)
+        """For the backward passes of chunks."""
+        count = len(objective.examples)
         pieces = min(count * self.example_bytes // LANE_BYTES, count // (objective.micro_batch if self.coupled else 1))
-        return Lanes.of(pieces, objective.device)
+        return Lanes.of(pieces if self.threaded else 1, objective.device)
 
 
 class Calls(TorchFunctionMode):
@@ -101,22 +101,25 @@ class Calls(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         self.names.add(getattr(func, "__name__", ""))
-        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
-        self.checkpointed = self.checkpointed or "torch.utils.checkpoint" in callers
+        frame: FrameType | None = sys._getframe()
+        while frame and frame.f_code is not Bound.forward.__code__:
+            self.checkpointed |= frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+            frame = frame.f_back
         return func(*args, **(kwargs or {}))
 
 
 def survey(objective: Objective, augmented: bool = False) -> Survey:
     """Call this outside `objective.isolated()`: it needs to see the model in the mode that it trains in."""
-    batch = objective.sample(SAMPLE)
-    training, calls = Calls(), Calls()
-    random, differs = _in_training_mode(objective, batch, training)
+    batch, calls, training = objective.sample(SAMPLE), Calls(), Calls()
+    modes = {layer: layer.training for layer in objective.function.module.modules()}
     with objective.isolated():
-        example_bytes = _example_bytes(objective, batch, calls)
+        example_bytes, probed = _example_bytes(objective, batch, calls)
         coupled = objective.batch_statistics or not _is_mean_over_examples(objective)
-        recomputes = training.checkpointed or calls.checkpointed
-        convolves = objective.device.type == "cpu" and "conv2d" in calls.names
-        channels_last = convolves and not recomputes and _takes_channels_last(objective, batch)
+        shortcuts = (
+            (False, False) if calls.checkpointed else cpu_shortcuts(objective, batch, calls.names, example_bytes)
+        )
+        random, trained = _in_training_mode(objective, batch, modes, training)
+    differs = not torch.allclose(probed, trained, 1e-3, equal_nan=True)
     found = {
         BATCH_NORM if objective.batch_statistics else COUPLED: coupled,
         DROPOUT if random else MODES: random or differs,
@@ -124,23 +127,23 @@ def survey(objective: Objective, augmented: bool = False) -> Survey:
         AUGMENTED: augmented,
     }
     caveats = tuple(caveat for caveat in found if found[caveat])
-    return Survey(example_bytes, coupled, random, recomputes, channels_last, caveats)
+    return Survey(example_bytes, coupled, random, calls.checkpointed or training.checkpointed, *shortcuts, caveats)
 
 
-def _in_training_mode(objective: Objective, batch: Batch, calls: Calls) -> tuple[bool, bool]:
-    """Whether the model then draws random numbers, and whether its loss is then another."""
-    modes = {layer: layer.training for layer in objective.function.module.modules()}
-    with objective.isolated():  # with gradients on, since some models checkpoint only then
-        probed = objective.evaluate(objective.weights, batch).loss
-        for layer, training in modes.items():
-            layer.training = training
-        before = generator_states(objective.device)
-        spare = {name: tensor.clone() for name, tensor in objective.constants.items()}  # training may write to them
-        trained = replace(objective, constants=spare).evaluate(objective.leaves(), batch, calls).loss
-        return before != generator_states(objective.device), not torch.allclose(probed, trained, 1e-3, equal_nan=True)
+def _in_training_mode(
+    objective: Objective, batch: Batch, modes: dict[nn.Module, bool], calls: Calls
+) -> tuple[bool, Tensor]:
+    """Whether the model then draws random numbers, and its loss. Only leaving `isolated` undoes the modes."""
+    for layer, training in modes.items():
+        layer.training = training
+    before = generator_states(objective.device)
+    spare = {name: tensor.clone() for name, tensor in objective.constants.items()}  # training may write to them
+    loss = replace(objective, constants=spare).evaluate(objective.leaves(), batch, calls).loss
+    return before != generator_states(objective.device), loss.detach()
 
 
-def _example_bytes(objective: Objective, batch: Batch, calls: Calls) -> int:
+def _example_bytes(objective: Objective, batch: Batch, calls: Calls) -> tuple[int, Tensor]:
+    """With the batch's loss."""
     fixed = {t.untyped_storage().data_ptr() for t in (*objective.weights.values(), *objective.constants.values())}
     saved: dict[int, int] = {}
 
@@ -150,8 +153,8 @@ def _example_bytes(objective: Objective, batch: Batch, calls: Calls) -> int:
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        objective.evaluate(objective.leaves(), batch, calls)
-    return max(64, sum(saved.values()) // size_of(batch))
+        loss = objective.evaluate(objective.leaves(), batch, calls).loss
+    return max(64, sum(saved.values()) // size_of(batch)), loss.detach()
 
 
 def _is_mean_over_examples(objective: Objective) -> bool:
@@ -170,18 +173,6 @@ def _is_mean_over_examples(objective: Objective) -> bool:
         gradients.append(gradient.nan_to_num() * float(result.masses.sum()))
     # Rounding can move an example across a rectifier's kink, which the gradient feels and the loss does not.
     return _adds_up(losses, 1e-4) and _adds_up(gradients, 3e-3)
-
-
-def _takes_channels_last(objective: Objective, batch: Batch) -> bool:
-    def gradient(kernels: Replacing | None) -> Tensor:
-        leaves = objective.leaves()
-        return objective.layout.join(objective.differentiate(objective.evaluate(leaves, batch, kernels).loss, leaves))
-
-    usual = gradient(None)
-    try:
-        return bool((gradient(Replacing(CHANNELS_LAST)) - usual).norm() <= 1e-3 * usual.norm())
-    except RuntimeError:  # as from x.view(len(x), -1)
-        return False
 
 
 def _adds_up(terms: Sequence[Tensor], tolerance: float) -> bool:

@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 
 import pandas as pd
@@ -7,6 +8,7 @@ from pytorch_lightning import Trainer
 
 from bench.engine.assembly import build_probes, build_task
 from bench.engine.backend import Backend
+from bench.engine.batches import BLOCK
 from bench.engine.cohort import Cohort
 from bench.engine.optimizers import rule_of
 from bench.probes.isolation import tensor_float
@@ -22,6 +24,7 @@ GPT = (
 )
 MEMBERS = [(0, 0.01), (0, 0.03), (1, 0.02)]
 LOOP, VMAP, TRACED = Backend(), Backend(vectorised=True), Backend(vectorised=True, traced=True)
+APART, CPU = Backend(traced=True, channels_last=True), torch.device("cpu")
 
 
 def fit(module, settings, device):
@@ -134,18 +137,48 @@ def test_tf32_is_on_for_training_alone(train):
 
 
 @pytest.mark.parametrize("seeds", [(0, 0, 0), (0, 1, 2)])
-def test_members_on_threads_of_their_own_match_the_loop(settings_of, seeds):
-    settings = settings_of(f"{SMALL} {CNN} model.norm=batch optim=sgd")
-    members, cpu = list(zip(seeds, (0.1, 0.2, 0.3), strict=True)), torch.device("cpu")
-    threaded, looped = (cohort_of(settings, members, b, cpu) for b in (Backend(traced=True, channels_last=True), LOOP))
+@pytest.mark.parametrize(
+    "words",
+    [
+        f"{CNN} model.norm=batch optim=sgd",
+        f"{CNN} optim=adagrad_norm basis=spiked data.augment=true sampling=shuffle",
+        f"{MLP} optim=adamw basis=rotated clip=0.3 schedule=cosine warmup=5",
+        f"{GPT} optim=momentum clip=1.0 schedule=inverse_sqrt",
+    ],
+)
+def test_members_on_threads_of_their_own_match_the_loop(settings_of, words, seeds):
+    settings = settings_of(f"{SMALL} {words} steps={BLOCK + 9}")
+    members = list(zip(seeds, (0.001, 0.002, 0.003), strict=True))
+    threaded, looped = (cohort_of(settings, members, backend, CPU) for backend in (APART, LOOP))
     with using_threads(2):
-        threaded.advance(20)
+        for stop in (1, 7, BLOCK + 9):
+            threaded.advance(stop)
         assert torch.get_num_threads() == 2
-    looped.advance(20)
+    looped.advance(BLOCK + 9)
     torch.testing.assert_close(threaded.tensors(), looped.tensors(), rtol=0, atol=1e-11)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="compiling on a CPU takes minutes")
+def test_members_that_train_apart_go_on_when_the_first_has_diverged(settings_of):
+    settings = settings_of(f"{SMALL} {MLP} optim=adam probes=light")
+    calm, wild = (cohort_of(settings, [(0, lr), (0, 0.01), (0, 0.02)], APART, CPU) for lr in (0.03, 1e308))
+    with using_threads(2):
+        expected, found = fit(calm, settings, CPU), fit(wild, settings, CPU)
+    assert wild.diverged == {0}
+    assert torch.equal(wild.points[1:], calm.points[1:])
+    pd.testing.assert_frame_equal(found[2], expected[2], check_exact=True)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs a C++ compiler")
+def test_compiled_members_on_threads_match_the_loop(settings_of):
+    settings = settings_of(f"{SMALL} {MLP} optim=adam clip=1.0 schedule=cosine")
+    compiled, looped = (cohort_of(settings, MEMBERS, b, CPU) for b in (replace(APART, compiled=True), LOOP))
+    with using_threads(2):
+        compiled.advance(20)
+    looped.advance(20)
+    torch.testing.assert_close(compiled.tensors(), looped.tensors(), rtol=0, atol=1e-9)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="only a GPU compiles a vmap of large models")
 @pytest.mark.parametrize("model", [CNN, GPT])
 def test_compiled_cohort_matches_the_loop(settings_of, device, model):
     settings = settings_of(f"{SMALL} {model} optim=momentum clip=1.0 basis=rotated probes=off")

@@ -8,6 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 from bench.errors import InputError
 from bench.probes import measure, per_example, survey
+from bench.probes.examples import Examples
+from bench.probes.objective import Objective
 from tests.probes.oracles import (
     assert_noise,
     assert_valid,
@@ -108,6 +110,10 @@ def layer_case(name):
     return build(), (torch.randint(5, (12, *shape)) if shape is TOKENS else torch.randn(12, *shape), torch.randn(12))
 
 
+def surveyed(model, data):
+    return survey.survey(Objective.of(model, lambda m, batch: squares(m(batch[0]), batch[1]), Examples.of(data), 4))
+
+
 @pytest.fixture
 def routes(monkeypatch):
     """The slower routes that have given an answer."""
@@ -136,6 +142,27 @@ def test_each_layer_is_right_by_its_intended_route(name, routes, device):
     assert geometry.sigma_exact
     if name not in EITHER:
         assert routes == ({"vmap"} if name in VMAP else {"loop"} if name in LOOP else set())
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("wide", [1, 100], ids=["wide", "narrow"])
+@pytest.mark.parametrize("name", [name for name in LAYERS if LAYERS[name][0] is IMAGES])
+def test_each_layer_is_right_with_channels_last(name, wide, routes, monkeypatch):
+    monkeypatch.setattr("bench.probes.shortcuts.LEAST_BYTES", 0)
+    monkeypatch.setattr("bench.probes.layers.WIDE", wide)
+    layer, data = layer_case(name)
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.GELU(), layer, nn.Upsample(scale_factor=2), nn.AvgPool2d(2))
+    assert surveyed(model, data).channels_last
+    assert_noise(measure(model, squares, data, 4, curvature=False), example_gradients(model, squares, data))
+    assert name in EITHER or not routes
+
+
+def test_a_model_that_views_its_images_keeps_their_layout(monkeypatch):
+    monkeypatch.setattr("bench.probes.shortcuts.LEAST_BYTES", 0)
+    model = Wired(lambda m, x: m.a(x).view(len(x), -1), a=nn.Conv2d(4, 2, 3))
+    data = layer_case("conv")[1]
+    assert not surveyed(model, data).channels_last
+    assert_noise(measure(model, squares, data, 4, curvature=False), example_gradients(model, squares, data))
 
 
 @pytest.mark.parametrize("name", ["padded embedding", "in-place input", "checkpointed", "item", "gru", "lstm"])

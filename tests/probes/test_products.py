@@ -62,6 +62,7 @@ LAYERS = {
 
 
 def assert_products(model, loss, data, device, monkeypatch, route):
+    monkeypatch.setattr("bench.probes.shortcuts.LEAST_BYTES", 0)
     if route != "all at once":
         monkeypatch.setattr("bench.probes.hessian.workspace", lambda device: 1)
     if route == "side by side":
