@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from bench import plugins, signals
 from bench.callbacks.probes import Curvature, GradientDensity, GradientNoise, HeldOut, Probe, TrainingLoss
@@ -159,6 +160,8 @@ def _build_model(part: Part, data: Dataset, seed: int, dtype: torch.dtype) -> nn
         if not isinstance(model, nn.Module):
             raise InputError(f"{part.target} gave a {type(model).__name__}, not a torch.nn.Module.")
         if not part.builtin:
+            # It may write to its input, which is the dataset itself or a batch that other members share.
+            model.register_forward_pre_hook(lambda _, given: tree_map_only(Tensor, torch.clone, given), prepend=True)
             _try_model(part, model.to(dtype), inputs.cpu(), (*data.train[1][:2].shape, data.spec.num_classes))
     if not any(p.requires_grad for p in model.parameters()):
         raise InputError(f"{part.target} has no trainable parameter.")

@@ -54,6 +54,15 @@ class Recomputing(nn.Sequential):
         return super().forward(x)
 
 
+class Rescaling(Branching):
+    def __init__(self, spec, in_place=True):
+        super().__init__(spec)
+        self.in_place = in_place
+
+    def forward(self, x):
+        return nn.Linear.forward(self, (x.div_(2) if self.in_place else x / 2).flatten(1))
+
+
 def frozen(spec):
     model = small(spec)
     model[1].requires_grad_(False)
@@ -156,6 +165,14 @@ def test_activation_checkpointing_changes_no_figure(train, plugin, own_optimizer
     found, expected = (train(f"{words} +model.when={value}") for value in (when, "never"))
     torch.testing.assert_close(weights(found), weights(expected), rtol=0, atol=1e-12)
     pd.testing.assert_frame_equal(found.metrics, expected.metrics, rtol=1e-6)
+
+
+def test_a_model_that_writes_to_its_input_changes_no_figure(train, plugin):
+    plugin("nets", MODELS)
+    words = f"-m {SMALL} precision=float64 model=custom model._target_=nets.Rescaling probes=light optim.lr=0.1,0.2"
+    found, expected = (train(f"{words} +model.in_place={value}")[1] for value in ("true", "false"))
+    torch.testing.assert_close(weights(found), weights(expected), rtol=0, atol=1e-12)
+    pd.testing.assert_frame_equal(found.metrics, expected.metrics, rtol=1e-9)
 
 
 def test_torchvision_resnet18_trains(train, plugin):
