@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bench.engine.backend import Backend
-from bench.engine.population import Shape
+from bench.engine.shape import Shape
 from bench.probes.survey import workspace
 
 CPU_VMAP_BYTES = 2**20  # of one member's tensors: beyond it, a CPU's time goes to arithmetic and not to dispatch

@@ -16,16 +16,15 @@ from bench.engine.acceleration import capture, steps_apart
 from bench.engine.backend import Backend
 from bench.engine.basis import stacked
 from bench.engine.batches import BLOCK
-from bench.engine.population import Population, rows
+from bench.engine.population import Population
+from bench.engine.shape import rows
 from bench.engine.task import Task
-from bench.engine.tracing import trace
+from bench.engine.tracing import Programs, trace
 from bench.probes.objective import Tensors
 from bench.probes.threads import Lanes
 
 if TYPE_CHECKING:
     from optim.rule import Rule
-
-Programs = dict[Any, Callable[..., Any]]
 
 
 class Cohort(LightningModule):
@@ -102,7 +101,7 @@ class Cohort(LightningModule):
 
     def subject(self) -> Population:
         bases = [task.basis for task in self.tasks]
-        return Population(self.shape, self.points, self.constants, bases, self.backend)
+        return Population(self.shape, self.points, self.constants, bases, self.backend, self.programs)
 
     def tensors(self) -> Tensors:
         """All that training changes, and the bases, which a GPU would not compute again bit for bit."""

@@ -1,94 +1,43 @@
-"""Many sets of weights for one model, and their losses and gradients, all at once."""
-
-from __future__ import annotations
+"""The members of a run or a cohort at one step, and their losses and gradients over whole datasets."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING
+from itertools import chain, islice
 
 import torch
 from torch import Tensor, nn
 
 from bench.engine.backend import Backend
 from bench.engine.basis import Basis, stacked
-from bench.engine.loss import loss_and_accuracy, mean_loss
+from bench.engine.shape import Shape, one_member, rows
+from bench.engine.tracing import Programs, trace
 from bench.probes.criterion import PreciseLoss
-from bench.probes.examples import Batch, Examples, size_of, take
+from bench.probes.examples import Batch, Examples, size_of
 from bench.probes.gradient import Gradient, weighted_mean
-from bench.probes.isolation import unfused_attention
-from bench.probes.kernels import CHANNELS_LAST, Replacing
-from bench.probes.layout import Layout
-from bench.probes.objective import Bound, Objective, Tensors
-from bench.probes.survey import Survey, survey
+from bench.probes.objective import Objective, Tensors
+from bench.probes.threads import Lanes
 
-if TYPE_CHECKING:
-    from data.dataset import Dataset
+TRACE_BYTES = 2**29  # of activations in one pass over the examples: with fewer, tracing costs more than it saves
 
-
-class Shape:
-    """What the members share: a model, whose own tensors they replace, and its data."""
-
-    def __init__(self, model: nn.Module, data: Dataset, batch_size: int) -> None:
-        self.model, self.data, self.batch_size = model, data, batch_size
-        self.layout = Layout.of({name: p for name, p in model.named_parameters() if p.requires_grad})
-        self.loss, self.score = Bound(model, mean_loss), Bound(model, loss_and_accuracy)
-        self.examples = Examples.of(data.train)
-
-    @cached_property
-    def survey(self) -> Survey:
-        return survey(Objective.of(self.model, mean_loss, self.examples, self.batch_size), self.data.augmented)
-
-    def each(
-        self, function: Bound, weights: Tensor, constants: Tensors, batch: Batch, backend: Backend, shared: bool = True
-    ) -> Tensor:
-        """`function` for each row of `weights` (K, d). Unless the batch is `shared`, each has its own."""
-        if backend.vectorised:
-            with unfused_attention():
-                return torch.vmap(function.at, (0, None if shared else 0))(
-                    self.layout.split(weights) | constants, batch
-                )
-        results = []
-        for member, row in enumerate(weights.unbind() if len(weights) > 1 else [weights.squeeze(0)]):
-            own = self.layout.split(row) | rows(constants, member)
-            with Replacing(CHANNELS_LAST) if backend.channels_last else nullcontext():
-                results.append(function.at(own, batch if shared else take(batch, member)))
-        return torch.stack(results)
-
-    def gradients(
-        self, weights: Tensor, constants: Tensors, batch: Batch, backend: Backend, shared: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        """The losses (K,) and their gradients (K, d)."""
-        if not backend.vectorised and len(weights) > 1:  # one graph at a time stays in the cache
-            members = (one_member(member, weights, constants, batch, shared) for member in range(len(weights)))
-            losses, grads = zip(*(self.gradients(*own, backend, shared) for own in members), strict=True)
-            return torch.cat(losses), torch.cat(grads)
-        with torch.enable_grad():
-            leaf = weights.detach().requires_grad_()
-            loss = self.each(self.loss, leaf, constants, batch, backend, shared)
-            return loss.detach(), torch.autograd.grad(loss.sum(), leaf)[0]
-
-
-def one_member(
-    member: int, weights: Tensor, constants: Tensors, batch: Batch, shared: bool
-) -> tuple[Tensor, Tensors, Batch]:
-    """Views that make a cohort of one."""
-    row = slice(member, member + 1)
-    return weights[row], rows(constants, row), batch if shared else take(batch, row)
-
-
-def rows(tensors: Tensors, members: int | slice | list[int]) -> Tensors:
-    return {name: tensor[members] for name, tensor in tensors.items()}
+Pair = tuple[Tensor, Tensor]
+Evaluate = Callable[[Tensor, Tensors, Batch], Pair]
 
 
 class Population:
     """The members at one step: the Subject that a Task or a Cohort gives to its callbacks."""
 
     def __init__(
-        self, shape: Shape, points: Tensor, constants: Tensors, bases: Sequence[Basis | None], backend: Backend
+        self,
+        shape: Shape,
+        points: Tensor,
+        constants: Tensors,
+        bases: Sequence[Basis | None],
+        backend: Backend,
+        programs: Programs,
     ) -> None:
-        self.shape, self.constants, self.bases, self.backend = shape, constants, bases, backend
+        self.shape, self.constants, self.bases, self.programs = shape, constants, bases, programs
+        self.backend = backend if backend.vectorised else replace(backend, channels_last=shape.survey.channels_last)
         self.size, self.survey, self.examples = len(points), shape.survey, shape.examples
         basis = stacked(bases)
         self.weights = basis.push(points) if basis else points
@@ -112,40 +61,67 @@ class Population:
         return [Gradient(loss, grad, len(examples)) for loss, grad in zip(losses.tolist(), grads, strict=True)]
 
     def scores(self, members: Sequence[int], loss: bool, held_out: bool) -> list[dict[str, float]]:
-        def score(weights: Tensor, constants: Tensors, batch: Batch, backend: Backend) -> tuple[Tensor, ...]:
-            with torch.no_grad():
-                return self.shape.each(self.shape.score, weights, constants, batch, backend).unbind(1)
-
-        columns = {"loss": self._mean(score, self.examples, members)[0]} if loss else {}
+        columns = {"loss": self._mean(self.shape.scores, self.examples, members)[0]} if loss else {}
         for name in ("test", "validation") if held_out else ():
             if split := getattr(self.shape.data, name):
-                found = self._mean(score, Examples.of(split), members, held_out=True)
+                found = self._mean(self.shape.scores, Examples.of(split), members, held_out=True)
                 columns[f"{name}/loss"], columns[f"{name}/accuracy"] = found
         values = {name: column.tolist() for name, column in columns.items()}
         return [{name: values[name][index] for name in values} for index in range(len(members))]
 
     def _mean(
         self,
-        function: Callable[[Tensor, Tensors, Batch, Backend], tuple[Tensor, ...]],
+        function: Callable[[Tensor, Tensors, Batch, Backend], Pair],
         examples: Examples,
         members: Sequence[int],
         held_out: bool = False,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Pair:
         """The means over `examples` of the two things that `function` returns for the members."""
         objective, chosen = self.objective(0).on(examples), list(members)
         weights, constants = self.weights[chosen], rows(self.constants, chosen)  # copies, which BatchNorm may write to
         found = replace(self.survey, coupled=False) if held_out else self.survey
-        chunks = found.chunks(objective, copies=len(chosen) if self.backend.vectorised else 1)
+
+        def evaluate(weights: Tensor, constants: Tensors, batch: Batch) -> Pair:
+            with PreciseLoss():
+                return function(weights, constants, batch, self.backend)
+
         with objective.isolated(), _evaluating(self.shape.model) if held_out else nullcontext():
-            return weighted_mean(
-                (size_of(c), *_precisely(function, weights, constants, c, self.backend)) for c in chunks
-            )
+            if not held_out and (program := self._program(function.__name__, evaluate, objective)):
+                return self._mean_apart(program, evaluate, objective, weights, constants)
+            chunks = found.chunks(objective, copies=len(chosen) if self.backend.vectorised else 1)
+            return weighted_mean((size_of(chunk), *evaluate(weights, constants, chunk)) for chunk in chunks)
 
+    def _program(self, name: str, evaluate: Evaluate, objective: Objective) -> Evaluate | None:
+        """`evaluate` for one member and one whole chunk, fit for threads. None where that does not pay."""
+        size, count = self.survey.chunk_size(objective), len(objective.examples)
+        apart = self.backend.traced and not (self.backend.vectorised or self.weights.is_cuda or self.survey.coupled)
+        if not apart or count < 2 * size or self.size * count * self.survey.example_bytes < TRACE_BYTES:
+            return None
+        key = "mean", name, size, self.backend
+        if key not in self.programs:
+            arguments = one_member(0, self.weights, self.constants, next(objective.chunks(size)), shared=True)
+            try:
+                self.programs[key] = trace(evaluate, arguments, compiled=False)
+            except RuntimeError:  # only in evaluation mode, the model reads a tensor's value on the host
+                return None
+        return self.programs[key]
 
-def _precisely(function: Callable[..., tuple[Tensor, ...]], *arguments: object) -> tuple[Tensor, Tensor]:
-    with PreciseLoss():
-        first, second = function(*arguments)
-    return first, second
+    def _mean_apart(
+        self, program: Evaluate, evaluate: Evaluate, objective: Objective, weights: Tensor, constants: Tensors
+    ) -> Pair:
+        """Each core takes whole chunks."""
+        size = self.survey.chunk_size(objective)
+
+        @torch.inference_mode()
+        def work(chunk: Batch) -> tuple[int, Tensor, Tensor]:
+            each = (program(*one_member(member, weights, constants, chunk, True)) for member in range(len(weights)))
+            firsts, seconds = zip(*each, strict=True)
+            return size, torch.cat(firsts), torch.cat(seconds)
+
+        chunks, count = objective.chunks(size), len(objective.examples) // size
+        with Lanes.of(count, weights.device).map(work, islice(chunks, count)) as whole:
+            rest = ((size_of(chunk), *evaluate(weights, constants, chunk)) for chunk in chunks)
+            return weighted_mean(chain(whole, rest))
 
 
 @contextmanager

@@ -12,7 +12,8 @@ from bench.engine.backend import Backend
 from bench.engine.basis import Basis
 from bench.engine.batches import Batches
 from bench.engine.loss import mean_loss
-from bench.engine.population import Population, Shape
+from bench.engine.population import Population
+from bench.engine.shape import Shape
 from bench.errors import InputError
 from bench.settings import Schedule
 
@@ -88,4 +89,4 @@ class Task(LightningModule):
     def subject(self) -> Population:
         """The run as the callbacks see it."""
         constants = {name: tensor[None] for name, tensor in self.constants().items()}
-        return Population(self.shape, self.point().detach()[None], constants, [self.basis], Backend())
+        return Population(self.shape, self.point().detach()[None], constants, [self.basis], Backend(), {})

@@ -14,6 +14,8 @@ IDENTITIES = (aten.detach.default, aten.alias.default)
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
 FRESH = (aten.mm.default, aten.upsample_nearest2d.default)  # they return memory of their own
 
+Programs = dict[Any, Callable[..., Any]]
+
 
 def trace(function: Callable[..., Any], arguments: Sequence[Any], compiled: bool) -> Callable[..., Any]:
     """`function` as a flat list of tensor operations, which several threads may run at once.

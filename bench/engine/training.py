@@ -15,11 +15,12 @@ from bench import signals
 from bench.callbacks.recorder import Reading, Record
 from bench.callbacks.subject import evaluation_weights
 from bench.engine.assembly import broken_assumptions, build_probes, build_task, identity
-from bench.engine.cohort import Cohort, Programs
+from bench.engine.cohort import Cohort
 from bench.engine.keeper import Keeper, Stopwatch
 from bench.engine.optimizers import rule_of
 from bench.engine.plan import Job, Plan
 from bench.engine.task import Task
+from bench.engine.tracing import Programs
 from bench.errors import InputError
 from bench.probes.isolation import own_randomness, tensor_float
 from bench.probes.threads import using_threads

@@ -21,6 +21,7 @@ from bench.probes.threads import Lanes
 SAMPLE = 7  # prime, so that no other axis is mistaken for a multiple of the batch
 COUPLING_SAMPLE = 32
 LANE_BYTES = 2**22  # of activations: with fewer, a lane's time goes to Python, which runs one thread at a time
+SHARED_CHUNKS = 3  # workspaces: cores that share an operation wait less if it is large
 KINKS = (
     "relu",
     "rrelu",
@@ -74,8 +75,9 @@ class Survey:
         return max(1, int(room / (self.example_bytes * copies)))
 
     def chunks(self, objective: Objective, copies: float = 1) -> Iterator[Batch]:
-        """The chunks whose mean loss is F."""
-        return self.chunks_of(objective, self.chunk_size(objective, copies))
+        """The chunks whose mean loss is F, for one pass in which all cores share each operation."""
+        larger = SHARED_CHUNKS if objective.device.type == "cpu" else 1
+        return self.chunks_of(objective, self.chunk_size(objective, copies / larger))
 
     def chunks_of(self, objective: Objective, size: int) -> Iterator[Batch]:
         if self.coupled:

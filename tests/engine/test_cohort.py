@@ -158,6 +158,20 @@ def test_members_on_threads_of_their_own_match_the_loop(settings_of, words, seed
     torch.testing.assert_close(threaded.tensors(), looped.tensors(), rtol=0, atol=1e-11)
 
 
+@pytest.mark.parametrize("model", [CNN, f"{GPT} basis=rotated"])
+@pytest.mark.parametrize("probes", ["probes=off", "probes.noise=false probes.curvature=false"])
+def test_chunks_on_threads_of_their_own_give_the_metrics_of_a_stock_trainer(settings_of, model, probes, monkeypatch):
+    settings = settings_of(f"{SMALL} {model} {probes} data.subset=47")
+    (expected,) = fit(build_task(replace(settings, seed=1, lr=0.02), CPU), settings, CPU)
+    monkeypatch.setattr("bench.engine.population.TRACE_BYTES", 0)
+    monkeypatch.setattr("bench.probes.shortcuts.LEAST_BYTES", 0)
+    monkeypatch.setattr("bench.probes.survey.Survey.chunk_size", lambda *_: 5)
+    cohort = cohort_of(settings, MEMBERS, APART, CPU)
+    with using_threads(2):
+        pd.testing.assert_frame_equal(fit(cohort, settings, CPU)[2], expected, rtol=1e-8, atol=1e-11)
+    assert any(key[0] == "mean" for key in cohort.programs)
+
+
 def test_members_that_train_apart_go_on_when_the_first_has_diverged(settings_of):
     settings = settings_of(f"{SMALL} {MLP} optim=adam probes=light")
     calm, wild = (cohort_of(settings, [(0, lr), (0, 0.01), (0, 0.02)], APART, CPU) for lr in (0.03, 1e308))
