@@ -18,6 +18,7 @@ from bench.probes.survey import Survey, workspace
 
 GRAPH_COPIES = 4  # a gradient's own graph holds about this many times the activations
 CPU_GRAPH_BYTES = 2**30
+VECTORS = 128  # of the weights' size: room for those that the search for L holds beside the graphs
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Hessian:
         self.block = max(1, 2 * room // (chunk_bytes + self.weights.nbytes))  # vectors to take through at once
         if self.lanes.count > 1:
             self.block = 1
-        memory = 6 * room if gpu else CPU_GRAPH_BYTES
+        memory = max(0, 6 * room - VECTORS * self.weights.nbytes) if gpu else CPU_GRAPH_BYTES
         kept = min(len(self.chunks), memory // (GRAPH_COPIES * chunk_bytes + self.weights.nbytes))
         self.kept = [self._linearise(index) for index in range(kept)]
 
