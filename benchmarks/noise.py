@@ -15,7 +15,7 @@ from bench.probes.isolation import tensor_float
 from benchmarks.setting import WORKLOADS, Row, Setting
 
 EXAMPLES = {"MLP": (60_000, 60_000), "CNN": (2048, 60_000), "GPT": (2048, 16_384)}  # on a CPU, and on a GPU
-CHUNKS = {False: (32, 128, 1024), True: (1024, 4096, 16_384)}  # the rival gets the best of these
+CHUNKS = {False: (32, 128, 512, 2048), True: (1024, 4096, 16_384)}  # the rival gets the best of these
 
 
 def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:

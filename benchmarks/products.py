@@ -18,31 +18,33 @@ BLOCKS_AT_A_POINT = 13  # the fewest that a measurement of L takes
 
 def rows(setting: Setting) -> Iterator[Row]:
     for name, counts in EXAMPLES.items():
-        yield from _rows(setting, name, counts[setting.gpu], compiled=False)
-    for name, counts in EXAMPLES.items() if setting.gpu else ():  # on a CPU it takes minutes to compile
-        yield from _rows(setting, name, counts[setting.gpu], compiled=True)
+        yield _row(setting, name, counts[setting.gpu])
 
 
-def _rows(setting: Setting, name: str, count: int, compiled: bool) -> Iterator[Row]:
+def _row(setting: Setting, name: str, count: int) -> Row:
     task = build_task(setting.settings(f"{WORKLOADS[name]} data.subset={count}"), setting.device)
     subject = task.subject()
     objective = subject.objective(0)
     vectors = torch.randn(BLOCK, objective.layout.dimension, device=setting.device)
-    work, note = f"{BLOCK} products, {name}, {count:,} examples", ""
-    with objective.isolated(), torch.compiler.set_stance("default"):
+
+    def ours() -> None:
         hessian = Hessian(objective, subject.survey)
-        rivals = [_curvlinops(task, vectors, chunk, compiled) for chunk in [count, count // 8][: 2 - compiled]]
-        if compiled:
-            try:
-                note = f"curvlinops: {setting.seconds(rivals[0]):.0f} s to compile"
-            except RuntimeError as error:
-                print(f"curvlinops does not compile for the {name}: {type(error).__name__}")
-                return
-        works = lambda: Hessian(objective, subject.survey), lambda: hessian(vectors), *rivals
-        linearising, ours, *theirs = setting.race(*works, repeats=3)
-    yield Row(
-        work, ours + linearising / BLOCKS_AT_A_POINT, "curvlinops" + ", compiled" * compiled, min(theirs), "ms", note
-    )
+        with hessian.lanes.narrowed():
+            for _ in range(BLOCKS_AT_A_POINT):
+                hessian(vectors)
+
+    with objective.isolated(), torch.compiler.set_stance("default"):
+        rivals = {f"chunks of {count // n}": _curvlinops(task, vectors, count // n) for n in (1, 2, 4, 8)}
+        try:
+            compiled = _curvlinops(task, vectors, count, compiled=True)
+            note = f"curvlinops compiles in {setting.seconds(compiled):.0f} s"
+            rivals["compiled"] = compiled
+        except RuntimeError as error:
+            note = f"curvlinops does not compile: {type(error).__name__}"
+        best = min(zip(setting.race(*rivals.values(), repeats=3), rivals, strict=True))[1]
+        times = setting.race(ours, lambda: [rivals[best]() for _ in range(BLOCKS_AT_A_POINT)], repeats=3)
+    own, theirs = (seconds / BLOCKS_AT_A_POINT for seconds in times)
+    return Row(f"{BLOCK} products, {name}, {count:,} examples", own, f"curvlinops, {best}", theirs, "ms", note)
 
 
 def _curvlinops(task: Task, vectors: Tensor, chunk: int, compiled: bool = False) -> Callable[[], Tensor]:

@@ -10,9 +10,10 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
+from bench.engine.assembly import build_task
 from bench.engine.loss import mean_loss
 from bench.engine.task import Task
-from benchmarks.setting import Setting
+from benchmarks.setting import WORKLOADS, Setting
 
 WARM_UP = 10
 
@@ -73,3 +74,14 @@ def stock_step(setting: Setting, task: Task, steps: int, resident: bool) -> floa
         setting, Stock(task.model), [pace], task.batches.between(0, total) if resident else loader(setting, task, total)
     )
     return pace.step
+
+
+def workload_step(
+    setting: Setting, name: str, steps: int, resident: bool, channels_last: bool, ready: Callable[[], object] = object
+) -> float:
+    """`stock_step` for a new model. It calls `ready` just before it trains."""
+    task = build_task(setting.settings(WORKLOADS[name]), setting.device)
+    if channels_last:
+        task.model.to(memory_format=torch.channels_last)
+    ready()
+    return stock_step(setting, task, steps, resident)

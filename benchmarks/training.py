@@ -1,60 +1,78 @@
 """A step of a cohort, beside stock Lightning and JAX. All run AdaGrad, with TF32 on a GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
 from importlib.util import find_spec
 from statistics import median
+
+from torch import nn
 
 from bench.engine import acceleration
 from bench.engine.assembly import build_task
 from bench.engine.cohort import Cohort
 from bench.engine.optimizers import rule_of
+from bench.engine.tracing import Programs
 from bench.probes.isolation import tensor_float
+from benchmarks.crowd import Crowd
 from benchmarks.setting import WORKLOADS, Row, Setting
-from benchmarks.stock import Pace, fit, stock_step
+from benchmarks.stock import Pace, fit, workload_step
 
 LONG_RUN = 10_000  # the backend is the one that a run of so many steps would get
+ROUNDS = 3  # in which the rivals and we take turns
+GPU_COHORTS = [(1, 64, True), (1, 1, True), (1, 1, False), (5, 2, False)]  # seeds, step sizes, compiled
+CPU_COHORTS = [(1, 16, False), (1, 16, True), (5, 2, False)]
 
 
 def rows(setting: Setting) -> Iterator[Row]:
     names = ("MLP", "CNN", "GPT") if setting.gpu else ("MLP", "CNN", "GPT", "digits MLP", "digits CNN")
-    with tensor_float(setting.gpu):
+    with tensor_float(setting.gpu), nullcontext() if setting.gpu else Crowd(setting) as crowd:
         for name in names:
-            yield from _workload(setting, name)
+            yield from _workload(setting, name, crowd)
 
 
-def _workload(setting: Setting, name: str) -> Iterator[Row]:
+def _workload(setting: Setting, name: str, crowd: Crowd | None) -> Iterator[Row]:
     heavy = not setting.gpu and name in ("CNN", "GPT")
-    settings, steps = setting.settings(WORKLOADS[name]), 30 if heavy else 200
-    stock = {
-        rival: median(stock_step(setting, build_task(settings, setting.device), steps, resident) for _ in range(3))
-        for rival, resident in (("Lightning, DataLoader", False), ("Lightning, data on the device", True))
+    task, steps = build_task(setting.settings(WORKLOADS[name]), setting.device), 60 if heavy else 200
+    layouts = (False, True) if any(isinstance(layer, nn.Conv2d) for layer in task.model.modules()) else (False,)
+    rivals: dict[str, Callable[[bool], float]] = {
+        "Lightning, DataLoader": partial(workload_step, setting, name, steps, False),
+        "Lightning, data on the device": partial(workload_step, setting, name, steps, True),
     }
-    shapes = (
-        [(1, 64, True), (1, 1, True), (1, 1, False), (5, 2, False)] if setting.gpu else [(1, 16, False), (5, 2, False)]
-    )
-    for seeds, rates, compiled in shapes:
-        ours, preparation = _cohort_step(setting, name, seeds, rates, compiled, 8 if heavy else 256)
+    if crowd:
+        rivals["Lightning, a process for each core"] = partial(crowd.step, name, steps)
+    cohorts: dict[tuple[int, int, bool], Programs] = {key: {} for key in (GPU_COHORTS if setting.gpu else CPU_COHORTS)}
+    rounds = [
+        (
+            {(rival, layout): rivals[rival](layout) for rival in rivals for layout in layouts},
+            {key: _cohort_step(setting, name, *key, 8 if heavy else 256, cohorts[key]) for key in cohorts},
+        )
+        for _ in range(ROUNDS)
+    ]
+    for key in cohorts:
+        seeds, rates, compiled = key
+        ours, preparation = median(own[key][0] for _, own in rounds), rounds[0][1][key][1]
         work = f"{name}, {seeds} seed{'s' * (seeds > 1)} × {rates}{', compiled' * compiled}"
-        for rival, theirs in stock.items():
+        for rival in rivals:
+            theirs = min(median(stock[rival, layout] for stock, _ in rounds) for layout in layouts)
             yield Row(work, ours, rival, theirs, "µs", f"{preparation:.1f} s to prepare")
         if rates == 64 and find_spec("jax"):
             from benchmarks.jax_rival import jax_step
 
-            theirs, compiling = jax_step(setting, build_task(settings, setting.device), name, rates)
+            theirs, compiling = jax_step(setting, task, name, rates)
             yield Row(work, ours, "JAX jit(scan(vmap))", theirs, "µs", f"JAX: {compiling:.1f} s to compile")
 
 
 def _cohort_step(
-    setting: Setting, name: str, seeds: int, rates: int, compiled: bool, steps: int
+    setting: Setting, name: str, seeds: int, rates: int, compiled: bool, steps: int, programs: Programs
 ) -> tuple[float, float]:
     """Seconds for each step of each run, inside a Trainer, and seconds spent on tracing and compiling."""
     each = [setting.settings(f"{WORKLOADS[name]} seed={seed}") for seed in range(seeds)]
     tasks, rule = [build_task(settings, setting.device) for settings in each], rule_of(each[0].optim)
     assert rule
     members = [(task, 0.01 * 2 ** (-index / 8)) for task in tasks for index in range(rates)]
-    cohort = Cohort(
-        members, rule, acceleration.choose(tasks[0].shape, len(members), LONG_RUN, setting.device, compiled)
-    )
+    backend = acceleration.choose(tasks[0].shape, len(members), LONG_RUN, setting.device, compiled)
+    cohort = Cohort(members, rule, backend, programs)
     pace = Pace(setting, 1, lambda trainer: cohort.steps_done)
     span = min(steps, cohort.span)
     fit(setting, cohort, [pace], iter([2, *range(2 + span, 3 + steps, span)]))
