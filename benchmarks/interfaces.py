@@ -18,8 +18,11 @@ from bench.engine.assembly import build_task
 from bench.engine.loss import mean_loss
 from bench.probes import measure
 from benchmarks.noise import cross_entropy
+from benchmarks.products import EXAMPLES
 from benchmarks.setting import WORKLOADS, Row, Setting
 from benchmarks.stock import Stock, fit, loader
+
+LIGHT = ("model=mlp data=fashion_mnist", "model=cnn data=fashion_mnist", "model=gpt data=shakespeare")
 
 
 def rows(setting: Setting) -> Iterator[Row]:
@@ -27,6 +30,7 @@ def rows(setting: Setting) -> Iterator[Row]:
         yield from _commands(setting, Path(name))
         yield from _loading(setting, Path(name))
     yield from _library(setting)
+    yield from _curvature(setting)
 
 
 def command(module: str, words: Sequence[str], status: int = 0) -> tuple[float, str]:
@@ -42,20 +46,23 @@ def command(module: str, words: Sequence[str], status: int = 0) -> tuple[float, 
 
 
 def _commands(setting: Setting, out: Path) -> Iterator[Row]:
+    def train(line: str, *more: str) -> tuple[float, str]:
+        return command("bench.train", [*more, *setting.words(line), f"out={tempfile.mkdtemp(dir=out)}"])
+
     yield Row("bench.train --help", command("bench.train", ["--help"])[0])
     yield Row("bench.train, a mistyped name", command("bench.train", ["optim=adagard"], status=2)[0])
-    seconds, memory = command("bench.train", [*setting.words("optim=adagrad"), f"out={out / 'default'}"])
-    yield Row("bench.train optim=adagrad", seconds, note=memory)
-    for line in ("model=cnn data=fashion_mnist", "model=gpt data=shakespeare"):
-        off, light = (
-            command("bench.train", [*setting.words(f"{line} probes={probes}"), f"out={out / line / probes}"])[0]
-            for probes in ("off", "light")
-        )
+    seconds, memory = train("optim=adagrad")
+    yield Row("bench.train optim=adagrad", seconds, "no curvature", train("probes.curvature=false")[0], note=memory)
+    for line in LIGHT:
+        off, light = (train(f"{line} probes={probes}")[0] for probes in ("off", "light"))
         yield Row(f"bench.train {line} probes=light", light, "probes=off", off, note=f"adds {light / off - 1:.0%}")
-    yield Row(
-        "bench.study study=quick", command("bench.study", [*setting.words("study=quick"), f"out={out / 'quick'}"])[0]
-    )
-    yield Row("bench.report of that study", command("bench.report", [f"out={out / 'quick'}"])[0])
+    line = f"{LIGHT[0]} probes=light"
+    sweep = train(line, "-m", "optim.lr=0.01,0.03", "seed=range(0,5)")[0]
+    yield Row(f"bench.train -m {line}, 5 seeds × 2", sweep, "ten times one run", 10 * train(line)[0])
+    quick = [*setting.words("study=quick"), f"out={out / 'quick'}"]
+    yield Row("bench.study study=quick", command("bench.study", quick)[0])
+    yield Row("bench.report of that study", command("bench.report", quick[-1:])[0])
+    yield Row("bench.lower_bound", command("bench.lower_bound", ["optim=adagrad", f"out={out / 'bound'}"])[0])
 
 
 def _loading(setting: Setting, out: Path) -> Iterator[Row]:
@@ -89,6 +96,15 @@ def _library(setting: Setting) -> Iterator[Row]:
             for callbacks in ([], probes)
         )
         yield Row(f"own Trainer, {steps} steps, noise every 100, {name}", probed, "no callbacks", bare)
+
+
+def _curvature(setting: Setting) -> Iterator[Row]:
+    for name, counts in EXAMPLES.items():
+        task = build_task(setting.settings(f"{WORKLOADS[name]} data.subset={counts[setting.gpu]}"), setting.device)
+        began = setting.now()
+        found = measure(task.model, cross_entropy, task.batches.data.train, 32)
+        work = f"measure with curvature at the start, {name}, {counts[setting.gpu]:,} examples"
+        yield Row(work, setting.now() - began, note=f"{found.products} products for L")
 
 
 def _loss(module: Stock, batch: tuple[Tensor, Tensor]) -> Tensor:

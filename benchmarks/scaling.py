@@ -37,7 +37,8 @@ def rows(setting: Setting) -> Iterator[Row]:
             f"bench.{module}, {work}", seconds, "the small case", before, note=f"{memory:.2f} GB against {less:.2f}"
         )
     for name in ("ResNet-18", "GPT-10M"):
-        sample = "data.subset=256 probes.budget=120" if setting.gpu else "data.subset=4 batch_size=4 probes.budget=24"
+        sample = "data.subset=256" if setting.gpu else "data.subset=4 batch_size=4"
+        sample += " probes.budget=120" * (name == "ResNet-18")
         seconds, memory = _isolated(setting, "train", f"{WORKLOADS[name]} {LARGE} {sample}")
         yield Row(f"bench.train with every probe once, {name}, {sample}", seconds, note=f"{memory:.1f} GB")
 
