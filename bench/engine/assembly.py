@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from bench import plugins, signals
 from bench.callbacks.probes import Curvature, GradientDensity, GradientNoise, HeldOut, Probe, TrainingLoss
@@ -161,11 +160,15 @@ def _build_model(part: Part, data: Dataset, seed: int, dtype: torch.dtype) -> nn
             raise InputError(f"{part.target} gave a {type(model).__name__}, not a torch.nn.Module.")
         if not part.builtin:
             # It may write to its input, which is the dataset itself or a batch that other members share.
-            model.register_forward_pre_hook(lambda _, given: tree_map_only(Tensor, torch.clone, given), prepend=True)
+            nn.Module.register_forward_pre_hook(model, _copied, prepend=True)  # a ScriptModule's own method refuses
             _try_model(part, model.to(dtype), inputs.cpu(), (*data.train[1][:2].shape, data.spec.num_classes))
     if not any(p.requires_grad for p in model.parameters()):
         raise InputError(f"{part.target} has no trainable parameter.")
     return model.to(inputs.device, dtype)
+
+
+def _copied(model: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(map(torch.clone, inputs))
 
 
 def _try_model(part: Part, model: nn.Module, inputs: Tensor, expected: tuple[int, ...]) -> None:

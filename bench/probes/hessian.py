@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import CheckpointError
 
 from bench import signals
+from bench.probes.examples import Batch
 from bench.probes.isolation import own_randomness, unfused_attention
 from bench.probes.kernels import Replacing
 from bench.probes.objective import Objective
 from bench.probes.second_order import repeated_products
-from bench.probes.survey import Survey, workspace
+from bench.probes.survey import SAMPLE, Survey, workspace
 
 GRAPH_COPIES = 4  # a gradient's own graph holds about this many times the activations
 CPU_GRAPH_BYTES = 2**30
-VECTORS = 128  # of the weights' size: room for those that the search for L holds beside the graphs
+GPU_BYTES, VECTORS = 15 * 2**29, 128  # for the graphs and the search for L, which needs room for so many vectors
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ class Hessian:
         self.block = max(1, 2 * room // (chunk_bytes + self.weights.nbytes))  # vectors to take through at once
         if self.lanes.count > 1:
             self.block = 1
-        memory = max(0, 6 * room - VECTORS * self.weights.nbytes) if gpu else CPU_GRAPH_BYTES
+        self.quickly = not survey.recomputes and self._quick_layers_agree()
+        memory = min(6 * room, GPU_BYTES - VECTORS * self.weights.nbytes) if gpu else CPU_GRAPH_BYTES
         kept = min(len(self.chunks), memory // (GRAPH_COPIES * chunk_bytes + self.weights.nbytes))
         self.kept = [self._linearise(index) for index in range(kept)]
 
@@ -93,19 +94,28 @@ class Hessian:
                 images[rows].add_(products, alpha=mass)
         return images.div_(sum(masses))
 
-    def _linearise(self, index: int, quickly: bool = True) -> Linearisation:
+    def _linearise(self, index: int) -> Linearisation:
+        return self._linearisation(self.chunks[index], index, self.quickly)
+
+    def _linearisation(self, chunk: Batch, seed: int, quickly: bool) -> Linearisation:
         weights = self.objective.layout.split(self.weights)
         # A model that is random even in evaluation mode must draw the same numbers each time.
-        with unfused_attention(), own_randomness(self.device, index) if self.survey.random else nullcontext():
+        with unfused_attention(), own_randomness(self.device, seed) if self.survey.random else nullcontext():
             with Replacing(repeated_products(self.block == 1) if quickly else {}):
-                result = self.objective.evaluate(weights, self.chunks[index], self.survey.kernels())
-            try:
-                (gradient,) = self.objective.differentiate(result.loss, {"flat": self.weights}, create_graph=True)
-            except CheckpointError:  # activation checkpointing repeats the forward pass with PyTorch's own layers
-                if not quickly:
-                    raise
-                return self._linearise(index, quickly=False)
+                result = self.objective.evaluate(weights, chunk, self.survey.kernels() if quickly else None)
+            (gradient,) = self.objective.differentiate(result.loss, {"flat": self.weights}, create_graph=True)
         return Linearisation(gradient, float(result.masses.sum()))
+
+    def _quick_layers_agree(self) -> bool:
+        """With PyTorch's own, on a few examples. They do not where a forward pass takes a gradient, for one."""
+        batch, generator = self.objective.sample(SAMPLE), torch.Generator(self.device).manual_seed(0)
+        vector = torch.randn(1, self.dimension, generator=generator, dtype=self.dtype, device=self.device)
+        try:
+            expected = self._products(self._linearisation(batch, 0, False).gradient, vector)
+            found = self._products(self._linearisation(batch, 0, True).gradient, vector.expand(min(2, self.block), -1))
+        except (RuntimeError, TypeError):
+            return False
+        return bool((found[0] - expected[0]).norm() <= torch.finfo(self.dtype).eps ** 0.5 / 3 * expected.norm())
 
     def _products(self, gradient: Tensor, block: Tensor) -> Tensor:
         def product(vector: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class Counting(Branching):
 
 class Recomputing(nn.Sequential):
     def __init__(self, spec, when="always"):
-        super().__init__(nn.Flatten(), nn.Linear(64, 6), nn.Tanh(), nn.Linear(6, spec.num_classes))
+        super().__init__(nn.Flatten(), nn.Linear(64, 6), nn.GELU(), nn.Linear(6, spec.num_classes))
         self.when = when
 
     def forward(self, x):
@@ -61,6 +61,10 @@ class Rescaling(Branching):
 
     def forward(self, x):
         return nn.Linear.forward(self, (x.div_(2) if self.in_place else x / 2).flatten(1))
+
+
+def scripted(spec, in_place=True):
+    return torch.jit.script(nn.Sequential(nn.SiLU(in_place), nn.Flatten(), nn.Linear(64, spec.num_classes)))
 
 
 def frozen(spec):
@@ -167,9 +171,11 @@ def test_activation_checkpointing_changes_no_figure(train, plugin, own_optimizer
     pd.testing.assert_frame_equal(found.metrics, expected.metrics, rtol=1e-6)
 
 
-def test_a_model_that_writes_to_its_input_changes_no_figure(train, plugin):
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+@pytest.mark.parametrize("name", ["Rescaling", "scripted"])
+def test_a_model_that_writes_to_its_input_changes_no_figure(train, plugin, name):
     plugin("nets", MODELS)
-    words = f"-m {SMALL} precision=float64 model=custom model._target_=nets.Rescaling probes=light optim.lr=0.1,0.2"
+    words = f"-m {SMALL} precision=float64 model=custom model._target_=nets.{name} probes=light optim.lr=0.1,0.2"
     found, expected = (train(f"{words} +model.in_place={value}")[1] for value in ("true", "false"))
     torch.testing.assert_close(weights(found), weights(expected), rtol=0, atol=1e-12)
     pd.testing.assert_frame_equal(found.metrics, expected.metrics, rtol=1e-9)

@@ -61,7 +61,7 @@ LAYERS = {
 }
 
 
-def assert_products(model, loss, data, device, monkeypatch, route):
+def assert_products(model, loss, data, device, monkeypatch, route, quickly=True):
     monkeypatch.setattr("bench.probes.shortcuts.LEAST_BYTES", 0)
     if route != "all at once":
         monkeypatch.setattr("bench.probes.hessian.workspace", lambda device: 1)
@@ -79,6 +79,7 @@ def assert_products(model, loss, data, device, monkeypatch, route):
     with objective.isolated(), using_threads(2):
         hessian = Hessian(objective, found)
         assert error(hessian(vectors.to(device)), expected) < 1e-11
+    assert hessian.quickly == quickly
     assert (hessian.block == 1) == (route != "all at once")
     assert hessian.lanes.count == (2 if route == "side by side" and device.type == "cpu" else 1)
 
@@ -113,3 +114,51 @@ def test_products_agree_with_autograd(name, trained, route, device, monkeypatch)
 def test_products_of_each_form_of_cross_entropy(loss, route, device, monkeypatch):
     model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3)).double()
     assert_products(model, loss, (torch.randn(9, 4).double(), torch.arange(9) % 3), device, monkeypatch, route)
+
+
+class Quantised(torch.Tensor):
+    """A frozen weight that brings its own product."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is F.linear:
+            return F.linear(args[0], args[1].as_subclass(torch.Tensor) / 4)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def with_its_own_gradient(m, x):
+    x = x.detach().requires_grad_()
+    y = m.b(m.a(x).tanh())
+    return y + 0.02 * torch.autograd.grad(y[:, 0].sum(), x, create_graph=True)[0][:, :3]
+
+
+def with_a_residual_in_place(m, x):
+    hidden = m.a(x)
+    hidden += F.linear(hidden, m.frozen)
+    return m.b(hidden.tanh())
+
+
+UNUSUAL = {
+    "a tensor subclass": lambda m, x: m.b(F.linear(m.a(x), m.frozen.as_subclass(Quantised)).tanh()),
+    "a gradient in the forward pass": with_its_own_gradient,
+    "a write to a frozen layer's input": with_a_residual_in_place,
+    "complex numbers": lambda m, x: m.b(F.linear(m.a(x) * (1 + 2j), m.frozen * (3 - 1j)).real.tanh()),
+    "vmap": lambda m, x: torch.vmap(m.b)(m.a(x).tanh()),
+}
+
+
+class Unusual(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.name, self.a, self.b = name, nn.Linear(4, 5), nn.Linear(5, 3)
+        self.register_buffer("frozen", torch.randn(5, 5))
+
+    def forward(self, x):
+        return UNUSUAL[self.name](self, x)
+
+
+@pytest.mark.parametrize("route", ["all at once", "side by side"])
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_a_model_that_the_quick_layers_do_not_fit_gets_pytorchs_own(name, route, device, monkeypatch):
+    data = torch.randn(9, 4).double(), torch.arange(9) % 3
+    assert_products(Unusual(name).double(), F.cross_entropy, data, device, monkeypatch, route, quickly=False)
