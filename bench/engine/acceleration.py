@@ -13,7 +13,7 @@ from bench.probes.survey import workspace
 
 CPU_VMAP_BYTES = 2**20  # of one member's tensors: beyond it, a CPU's time goes to arithmetic and not to dispatch
 APART_BYTES = 2**26  # of one member's tensors: about a twentieth of a second's work
-COMPILE_SECONDS = 30.0  # on a GPU, compiling takes about 15 s and halves a step; on a CPU it gains nothing
+COMPILE_SECONDS = 30.0  # on a GPU, compiling takes about 15 s and halves a step; on a CPU it may as well slow it
 BYTES_PER_SECOND = 1.5e11  # of activations on a GPU, uncompiled: a rough guide to the time of a step
 LEAST_STEP_SECONDS = 3e-4
 TRACE_STEPS = 200  # tracing costs about as much as it saves in so many steps
