@@ -4,13 +4,17 @@ import ctypes
 import gc
 import platform
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the system, and the next step pays for its pages again."""
+    """glibc hands each large tensor back to the system, and the next step pays for its pages again.
+
+    The very largest still go back: kept, a large model's blocks of vectors leave holes of several gigabytes.
+    """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_MAX, 0)
+        for size in (2**25, 2**27):  # an older glibc refuses the second
+            mallopt(M_MMAP_THRESHOLD, size)
         mallopt(M_TRIM_THRESHOLD, 2**29)
     gc.freeze()  # nor need the collector walk through torch's million objects again and again
