@@ -15,7 +15,7 @@ from bench.probes.isolation import tensor_float
 from benchmarks.setting import WORKLOADS, Row, Setting
 
 EXAMPLES = {"MLP": (60_000, 60_000), "CNN": (2048, 60_000), "GPT": (2048, 16_384)}  # on a CPU, and on a GPU
-CHUNKS = {False: (32, 128, 512, 2048), True: (1024, 4096, 16_384)}  # the rival gets the best of these
+CHUNKS = {False: (32, 128, 512, 2048, 16_384), True: (1024, 4096, 16_384)}  # the rival gets the best of these
 
 
 def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -27,11 +27,11 @@ def rows(setting: Setting) -> Iterator[Row]:
         task = build_task(setting.settings(WORKLOADS[name]), setting.device)
         data = tuple(tensor[: counts[setting.gpu]] for tensor in task.batches.data.train)
         make = _gradient if name == "GPT" else _backpack
-        rivals = [make(task.model, data, chunk) for chunk in CHUNKS[setting.gpu]]
+        rivals = [make(task.model, data, chunk) for chunk in CHUNKS[setting.gpu] if chunk <= len(data[0])]
         with tensor_float(False), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             ours, *theirs = setting.race(
-                partial(measure, task.model, cross_entropy, data, 128, curvature=False), *rivals, repeats=3
+                partial(measure, task.model, cross_entropy, data, 128, curvature=False), *rivals, repeats=5
             )
         rival = "one gradient" if name == "GPT" else "BackPACK Variance"
         yield Row(f"σ, {name}, {len(data[0]):,} examples", ours, rival, min(theirs), "ms")
