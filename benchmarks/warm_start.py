@@ -17,8 +17,8 @@ RUNS = {
     "digits CNN, AdaGrad": "model=cnn",
     "digits MLP, SGD": "model=mlp model.hidden=[32,32] optim=sgd",
     "small GPT, AdaGrad": "model=gpt model.layers=1 model.width=16 data=pydoc data.context=16 data.subset=512",
-    # The warm recipe was tuned on the runs above, and not on these.
     "Fashion-MNIST MLP, AdaGrad": f"{WORKLOADS['MLP']} data.subset=4096",
+    # The warm recipe was tuned on the runs above, and not on these.
     "Fashion-MNIST CNN, Adam": f"{WORKLOADS['CNN']} data.subset=4096 optim=adam",
     "Shakespeare GPT, SGD": f"{WORKLOADS['GPT']} data.subset=2048 optim=sgd probes.curvature_examples=16",
 }

@@ -44,10 +44,11 @@ class Warm:
     MOMENTUM = 0.5
     UNSETTLED = 0.2  # a gain in one round that is too large for momentum
     MOST_ADDED = 0.1  # as a share of the shape's sum
+    PATIENCE = 6  # the most rounds that a check must wait for: a new vector unsettles the shape more than the bound
 
     def __init__(self, gap: float, normal: Normal, start: Dual) -> None:
         self.margin = gap / 5  # twice the cold one: it is checked more often, so a hidden excess has more chances
-        self.rounds, noise = 0, NOISE * normal(1)
+        self.rounds, self.wait, noise = 0, 2, NOISE * normal(1)
         self.before: Tensor | None = None
         start = Dual(start.vectors.to(noise), start.signs.to(noise))
         self.dual = start.principal(self.SHARE, len(SIGNS)).widened(noise, noise.new_ones(1))
@@ -57,14 +58,14 @@ class Warm:
         if self.before is not None and 0 < gain < self.UNSETTLED:
             self.dual = Dual.of(torch.lerp(climbed.vectors, self.before, -self.MOMENTUM), climbed.signs)
         self.before = climbed.vectors
-        return self.rounds >= 2 and gain <= self.margin
+        return self.rounds >= self.wait and gain <= self.margin
 
     def repair(self, shape: Tensor, scale: SpectralNorm, excess: float) -> None:
         """The directions in which H exceeds diag(p) are those in which the dual can still rise."""
         worst = 1 + int((scale.values[1:].abs() > (1 + scale.value) / 2).sum())
-        size = math.sqrt(min(self.MOST_ADDED, 2 * max(excess, self.margin)) * float(shape.sum()))
+        size = math.sqrt(min(self.MOST_ADDED, max(excess, self.margin) / 2) * float(shape.sum()))
         missing = scale.vectors[:worst] * torch.where(shape != 0, size * shape.rsqrt(), 0).to(scale.vectors)
         if len(self.dual.signs) + len(missing) > MAX_RANK:
             self.dual = self.dual.principal(0, MAX_RANK - len(missing))
         self.dual = self.dual.widened(missing, torch.where(scale.values[:worst] < 0, -1, 1).to(missing))
-        self.rounds, self.before = 0, None
+        self.rounds, self.wait, self.before = 0, min(self.wait + 1, self.PATIENCE), None
