@@ -33,36 +33,31 @@ def rows(setting: Setting) -> Iterator[Row]:
     yield from _curvature(setting)
 
 
-def command(module: str, words: Sequence[str], status: int = 0) -> tuple[float, str]:
-    """Its seconds, and its peak memory."""
+def command(module: str, words: Sequence[str], status: int = 0) -> float:
+    """Its seconds."""
     began = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", module, *words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
-    _, code, usage = os.wait4(process.pid, 0)
-    if os.waitstatus_to_exitcode(code) != status:
+    if subprocess.run([sys.executable, "-m", module, *words], capture_output=True).returncode != status:
         raise RuntimeError(f"python -m {module} {' '.join(words)} failed.")
-    return time.perf_counter() - began, f"{usage.ru_maxrss / 2**20:.1f} GB"
+    return time.perf_counter() - began
 
 
 def _commands(setting: Setting, out: Path) -> Iterator[Row]:
-    def train(line: str, *more: str) -> tuple[float, str]:
+    def train(line: str, *more: str) -> float:
         return command("bench.train", [*more, *setting.words(line), f"out={tempfile.mkdtemp(dir=out)}"])
 
-    yield Row("bench.train --help", command("bench.train", ["--help"])[0])
-    yield Row("bench.train, a mistyped name", command("bench.train", ["optim=adagard"], status=2)[0])
-    seconds, memory = train("optim=adagrad")
-    yield Row("bench.train optim=adagrad", seconds, "no curvature", train("probes.curvature=false")[0], note=memory)
+    yield Row("bench.train --help", command("bench.train", ["--help"]))
+    yield Row("bench.train, a mistyped name", command("bench.train", ["optim=adagard"], status=2))
+    yield Row("bench.train optim=adagrad", train("optim=adagrad"), "no curvature", train("probes.curvature=false"))
     for line in LIGHT:
-        off, light = (train(f"{line} probes={probes}")[0] for probes in ("off", "light"))
+        off, light = (train(f"{line} probes={probes}") for probes in ("off", "light"))
         yield Row(f"bench.train {line} probes=light", light, "probes=off", off, note=f"adds {light / off - 1:.0%}")
     line = f"{LIGHT[0]} probes=light"
-    sweep = train(line, "-m", "optim.lr=0.01,0.03", "seed=range(0,5)")[0]
-    yield Row(f"bench.train -m {line}, 5 seeds × 2", sweep, "ten times one run", 10 * train(line)[0])
+    sweep = train(line, "-m", "optim.lr=0.01,0.03", "seed=range(0,5)")
+    yield Row(f"bench.train -m {line}, 5 seeds × 2", sweep, "ten times one run", 10 * train(line))
     quick = [*setting.words("study=quick"), f"out={out / 'quick'}"]
-    yield Row("bench.study study=quick", command("bench.study", quick)[0])
-    yield Row("bench.report of that study", command("bench.report", quick[-1:])[0])
-    yield Row("bench.lower_bound", command("bench.lower_bound", ["optim=adagrad", f"out={out / 'bound'}"])[0])
+    yield Row("bench.study study=quick", command("bench.study", quick))
+    yield Row("bench.report of that study", command("bench.report", quick[-1:]))
+    yield Row("bench.lower_bound", command("bench.lower_bound", ["optim=adagrad", f"out={out / 'bound'}"]))
 
 
 def _loading(setting: Setting, out: Path) -> Iterator[Row]:

@@ -133,7 +133,8 @@ def _from_minibatches(objective: Objective, survey: Survey, caveats: tuple[str, 
     with objective.isolated():
         for batch in examples.epoch(size) if ragged else examples.minibatches(size, MINIBATCHES):
             for _, _, vector in chunk_gradients(objective, survey, [objective.place(batch)]):
-                squares.add_((objective.pull(vector) - gradient.vector).square(), alpha=size_of(batch))
+                offset = objective.pull(vector).double().sub_(gradient.vector)
+                squares.addcmul_(offset, offset, value=size_of(batch))
                 count += 1
     variance = squares / (count * objective.batch_size) if count > 0 else squares.fill_(math.nan)
     return Noise(variance.sqrt(), gradient, caveats)

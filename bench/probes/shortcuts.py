@@ -10,19 +10,18 @@ from bench.probes.kernels import CHANNELS_LAST, Replacing
 from bench.probes.objective import Objective
 
 LEAST_BYTES = 2**23  # of activations: on fewer, the trial costs more than it can save
-LARGE = 2**20  # parameters, with which each operation keeps all cores busy by itself
+LARGE = 2**20  # parameters, with which each operation keeps all cores busy, and reordering the weights costs much
 
 
 def cpu_shortcuts(objective: Objective, batch: Batch, calls: Collection[str], example_bytes: int) -> tuple[bool, bool]:
     """`Survey.channels_last` and `Survey.threaded`. `calls` names the functions of a forward pass."""
-    convolves, small = "conv2d" in calls, objective.layout.dimension <= LARGE
-    worthwhile = len(objective.examples) * example_bytes >= LEAST_BYTES and (convolves or small)
+    worthwhile = len(objective.examples) * example_bytes >= LEAST_BYTES and objective.layout.dimension <= LARGE
     if objective.device.type != "cpu" or not worthwhile:
         return False, False
     leaves = objective.leaves()
     loss = objective.evaluate(leaves, batch).loss
-    threaded = small and "register_hook" not in calls and not _calls_back(loss)
-    if not convolves:
+    threaded = "register_hook" not in calls and not _calls_back(loss)
+    if "conv2d" not in calls:
         return False, threaded
     usual = objective.layout.join(objective.differentiate(loss, leaves))
     try:
