@@ -11,6 +11,7 @@ from bench.probes.saving import has_diverged, summary_of, write_vectors
 from bench.results.run_folder import RunFolder
 
 Row = dict[str, float]
+EVALUATIONS = "gradient_evaluations"  # of training so far. A row has it only where it differs from the step.
 
 
 @dataclass
@@ -54,7 +55,11 @@ class Record:
 
     def write_tables(self) -> None:
         if self.folder:
-            self.folder.write_tables(self.rows, self.layers)
+            counted = any(EVALUATIONS in row for row in self.rows)
+            rows = (
+                [{"step": row["step"], EVALUATIONS: row["step"]} | row for row in self.rows] if counted else self.rows
+            )
+            self.folder.write_tables(rows, self.layers)
 
     def imprecisions(self, gap: float) -> list[str]:
         """Which figures are less exact than by default. `gap` is the one that was asked of L."""

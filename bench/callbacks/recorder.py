@@ -14,7 +14,7 @@ import torch
 from bench import progress
 from bench.callbacks.foreign import Foreign, Source, device_of
 from bench.callbacks.loop import Loop
-from bench.callbacks.record import Reading, Record, Row
+from bench.callbacks.record import EVALUATIONS, Reading, Record, Row
 from bench.callbacks.request import Request
 from bench.callbacks.subject import MemberSnapshot, Subject, evaluation_weights
 from bench.errors import InputError
@@ -34,6 +34,7 @@ class Native(Protocol):
 
     steps_done: int
     total_steps: int
+    extra_gradients: int
 
     def subject(self) -> Subject: ...
 
@@ -182,6 +183,8 @@ class Recorder:
         geometry = Geometry.of(at, basic, [function for probe in ordered for function in probe.further])
         rows = self.records[member].rows
         row = geometry.metrics(total, rows[0].get("loss") if rows else None)
+        if self.native and self.native.extra_gradients:
+            row = {EVALUATIONS: at.step + self.native.extra_gradients} | row
         return Reading(member, {"step": at.step} | row, geometry, at.memory)
 
     def _foreign(self, loop: Loop) -> Foreign:

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from bench import signals
 from bench.callbacks.recorder import Recorder
+from bench.engine.optimizers import rule_of
 from bench.engine.stacking import axis_of, batched
-from bench.engine.task import Trainee
+from bench.engine.task import Task, Trainee
 from bench.results.checkpoints import is_plain, read_checkpoint, write_checkpoint
 from bench.state import ATOMS, State, underlying
 
@@ -51,6 +52,7 @@ class Saver(Callback):
         """State that cannot be stored safely is not stored: the run then starts again, and gives the same result."""
         began = time.monotonic()
         saved = {"cohort": self.key, "step": self.module.steps_done, "journal": self.recorder.state()}
+        saved["extra_gradients"] = self.module.extra_gradients
         if (changes := changes_since(self.start)) and is_plain(saved):
             write_checkpoint(self.path, saved | {"tensors": self.module.tensors(), "changes": changes})
         elif not self.warned:
@@ -63,9 +65,12 @@ class Saver(Callback):
     def restore(self) -> None:
         if not self.path.exists() or (saved := read_checkpoint(self.path))["cohort"] != self.key:
             return
+        uncounted = "extra_gradients" not in saved  # an older save. Only a stranger's optimizer, alone, can have any.
+        if uncounted and isinstance(self.module, Task) and not rule_of(self.module.optim):
+            return
         if self.start.places and not apply_changes(self.start, saved["changes"]):
             return
-        self.module.steps_done = saved["step"]
+        self.module.steps_done, self.module.extra_gradients = saved["step"], saved.get("extra_gradients", 0)
         self.recorder.restore(saved["journal"])
         for name, tensor in self.module.tensors().items():
             tensor.copy_(saved["tensors"][name])

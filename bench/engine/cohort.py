@@ -1,4 +1,4 @@
-"""Many seeds and step sizes of one Task, advancing together."""
+"""Many seeds and recipes of one Task, advancing together."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from bench.engine.each_step import EachStep
 from bench.engine.functional import Functional, rows
 from bench.engine.optimizers import rule_of
 from bench.engine.population import Population
+from bench.engine.recipe import Recipe
 from bench.engine.route import Route, ShortcutError
 from bench.engine.task import Task, Trainee
 from bench.engine.tracing import Program, Programs, capture
@@ -41,7 +42,7 @@ Gradients = Callable[[Tensor, Tensors, Batch, Draws], tuple[Tensor, Tensor]]
 
 
 class Cohort(Trainee):
-    """Members are (task, step size) pairs. Those with one task share its start and its batches.
+    """Members are (task, recipe) pairs. Those with one task share its start and its batches.
 
     The tasks differ only in their seed. No operation mixes members, so one that overflows harms no other.
     Any method may raise ShortcutError, after which the cohort is of no use.
@@ -49,13 +50,13 @@ class Cohort(Trainee):
 
     def __init__(
         self,
-        members: Sequence[tuple[Task, float | None]],
+        members: Sequence[tuple[Task, Recipe]],
         route: Route,
         programs: Programs | None = None,
         habits: Habits | None = None,
     ) -> None:
         super().__init__((first := members[0][0]).total_steps)
-        self.tasks = [task for task, _ in members]
+        self.tasks, self.recipes = [task for task, _ in members], [recipe for _, recipe in members]
         assert route.backend
         self.backend, self.programs = route.backend, Programs() if programs is None else programs
         self.habits = habits or habits_of(first)
@@ -70,11 +71,11 @@ class Cohort(Trainee):
             self.points = _aligned(self.points)
         own = [task.constants() for task in self.tasks]
         self.constants = {name: torch.stack([each[name].detach() for each in own]) for name in own[0]}
-        self.update = self._update([lr for _, lr in members], route)
+        self.update = self._update(route)
         # A block of steps' draws and schedule factors lies on the device.
         self.block: int | None = None
         self.draws = self._draws(0).to(self.points.device)
-        self.factors = self.points.new_ones(BLOCK)
+        self.factors = self.points.new_ones(BLOCK, len(members), 1)
         self.cursor = torch.zeros(1, dtype=torch.int64, device=self.points.device)
 
     @property
@@ -194,12 +195,12 @@ class Cohort(Trainee):
             weights, batch = self._weights(points, group), self._batch(step, group)
             return *self._gradients(weights, written, batch, self._draw(step)), written
 
-    def _update(self, rates: Sequence[float | None], route: Route) -> Update:
+    def _update(self, route: Route) -> Update:
         # Under a rotation or injected noise, even a parameter that the loss does not reach has a gradient.
         mixed = self.first.noise or (self.first.basis is not None and not self.first.basis.diagonal)
-        members = Members(self.tasks, rates, self.points, frozenset() if mixed else self.habits.unused)
-        if rule := rule_of(self.first.optim):
-            return RuleUpdate(members, rule, self.programs if self.backend.compiled else None)
+        members = Members(self.tasks, self.recipes, self.points, frozenset() if mixed else self.habits.unused)
+        if rule_of(self.first.optim):
+            return RuleUpdate(members, self.programs if self.backend.compiled else None)
         return StackedUpdate(members) if route.stacked else SeparateUpdate(members)
 
     def _groups(self) -> list[slice]:
@@ -230,7 +231,7 @@ class Cohort(Trainee):
                     batch, draws = ahead[step] if self.shared else (self._batch(step, group), ())
                     if self.habits.random and not self._threaded:
                         self._draw(step)
-                    self._steppers[group.start](batch, draws, step, self.factors[step % BLOCK, None])
+                    self._steppers[group.start](batch, draws, step, self.factors[step % BLOCK, group])
 
         workers = Workers.of(len(self.tasks) if self._threaded else 1, self.points.device)
         if self._threaded and groups and "_steppers" not in vars(self):  # trace and compile before the threads start
@@ -275,7 +276,7 @@ class Cohort(Trainee):
 
         def step() -> None:
             batch = self.first.batches.data.batch(self.draws.index_select(0, self.cursor)[0])
-            self._steppers[0](batch, (), 0, self.factors.index_select(0, self.cursor))
+            self._steppers[0](batch, (), 0, self.factors.index_select(0, self.cursor)[0])
             self.cursor.add_(1)
 
         return capture(step, [self.cursor, self.points, *self.constants.values(), *self.update.tensors().values()])
@@ -326,9 +327,7 @@ class Cohort(Trainee):
         if self.block == step // BLOCK:
             return
         self.block = step // BLOCK
-        steps = range(self.block * BLOCK, (self.block + 1) * BLOCK)
-        factors = [self.first.schedule.factor(step, self.total_steps) for step in steps]
-        sources = self._draws(self.block), torch.tensor(factors, dtype=self.factors.dtype)
+        sources = self._draws(self.block), self.update.factors(range(self.block * BLOCK, (self.block + 1) * BLOCK))
         for target, source in zip((self.draws, self.factors), sources, strict=True):
             target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
 

@@ -8,10 +8,11 @@ from dataclasses import replace
 import torch
 
 from bench import signals
-from bench.config.identity import family, identity, settings_key
+from bench.config.identity import identity, settings_key
 from bench.config.settings import Machine
 from bench.engine.assembly import choose_device
 from bench.engine.plan import Job, Plan, new_plan, recorded_plan
+from bench.engine.recipe import kin
 from bench.engine.route import ShortcutError
 from bench.engine.training import Observer, train
 from bench.errors import InputError
@@ -23,13 +24,13 @@ def execute(jobs: Sequence[Job], machine: Machine, overwrite: bool = False, obse
     device = choose_device(machine.device)
     jobs = [replace(job, folder=RunFolder(job.folder.path.resolve())) for job in jobs]
     _require_own(jobs, overwrite)
-    families = defaultdict(list)
+    related = defaultdict(list)
     for job in jobs:
         if overwrite and job.folder.occupied:
             with job.folder.locked():
                 job.folder.discard()
-        families[family(job.settings)].append(job)
-    for pending in families.values():
+        related[kin(job.settings)].append(job)
+    for pending in related.values():
         while pending := [job for job in pending if not job.folder.done]:
             signals.check()
             begun = next(filter(None, (recorded_plan(job, device) for job in pending)), None)

@@ -13,6 +13,7 @@ from bench.config.settings import Machine, Settings, digest
 from bench.engine.assembly import build_task, workload_of
 from bench.engine.cohort import Cohort
 from bench.engine.optimizers import rule_of
+from bench.engine.recipe import Recipe, differing_keys, with_keys
 from bench.engine.route import NEEDS_GRAPH, Backend, Route, ShortcutError
 from bench.engine.task import Task
 from bench.engine.tracing import Programs
@@ -45,16 +46,18 @@ class Job:
 
 @dataclass(frozen=True)
 class Plan:
-    jobs: tuple[Job, ...]  # they differ only in seed and step size
+    jobs: tuple[Job, ...]  # they differ only in their seeds and in the numbers of their recipes
     route: Route
     device: str
     threads: int
     key: str  # names this group of runs, and stays if their route changes
 
     def record(self, job: Job) -> dict[str, Any]:
-        """What goes into one member's plan.json."""
+        """What goes into one member's plan.json. Each member is its folder, its seed, its step size and, if there are
+        any, the other keys in which it differs from this one."""
         members = [
             [relative(other.folder.path, job.folder.path), other.settings.seed, other.settings.lr]
+            + ([keys] if (keys := differing_keys(job.settings, other.settings)) else [])
             for other in self.jobs
         ]
         about = provenance(job.settings) | {"settings": settings_key(job.settings), "cohort": self.key}
@@ -70,9 +73,11 @@ def recorded_plan(job: Job, device: torch.device) -> Plan | None:
         )
     jobs = [
         replace(
-            job, settings=replace(job.settings, seed=seed, lr=lr), folder=RunFolder((job.folder.path / path).resolve())
+            job,
+            settings=replace(with_keys(job.settings, dict(*keys)), seed=seed, lr=lr),
+            folder=RunFolder((job.folder.path / path).resolve()),
         )
-        for path, seed, lr in record["members"]
+        for path, seed, lr, *keys in record["members"]
     ]
     return Plan(tuple(jobs), Route.recorded(record), device.type, record["threads"], record["cohort"])
 
@@ -120,7 +125,8 @@ def choose_route(runs: Sequence[Settings], machine: Machine, device: torch.devic
 def build_cohort(runs: Sequence[Settings], route: Route, device: torch.device) -> Cohort:
     tasks = {seed: build_task(replace(runs[0], seed=seed), device) for seed in dict.fromkeys(run.seed for run in runs)}
     known = _known(runs[0], device)
-    return Cohort([(tasks[run.seed], run.lr) for run in runs], route, known.programs, known.habits(tasks[runs[0].seed]))
+    members = [(tasks[run.seed], Recipe.of(run)) for run in runs]
+    return Cohort(members, route, known.programs, known.habits(tasks[runs[0].seed]))
 
 
 def _after_trial(runs: Sequence[Settings], route: Route, device: torch.device) -> Route:
@@ -130,6 +136,7 @@ def _after_trial(runs: Sequence[Settings], route: Route, device: torch.device) -
             cohort = build_cohort(runs, route, device)
             state = cohort.state()
             try:
+                cohort.update.check_every_member()
                 cohort.verify([0])
                 cohort.advance(TRIAL_STEPS)
                 cohort.verify([cohort.tasks.index(task) for task in dict.fromkeys(cohort.tasks)])

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -51,6 +51,7 @@ class Trainee(LightningModule):
         super().__init__()
         self.automatic_optimization = False
         self.total_steps, self.steps_done = total_steps, 0
+        self.extra_gradients = 0  # the gradient evaluations that a run has made beyond one for each step
         self.each_step: EachStep | None = None
 
     @property
@@ -156,11 +157,11 @@ class Task(Trainee):
 
     @cached_property
     def optimizer(self) -> Optimizers:
-        return self.optimizer_for(self.moved, self.lr)
+        return self.optimizer_for(self.moved, self.optim, self.lr)
 
-    def optimizer_for(self, parameters: dict[str, nn.Parameter], lr: float | None) -> Optimizers:
+    def optimizer_for(self, parameters: dict[str, nn.Parameter], optim: Part, lr: float | None) -> Optimizers:
         self.batches.seed_generators(0, Stream.BUILDING)
-        return build_optimizer(self.optim, lr, parameters)
+        return build_optimizer(optim, lr, parameters)
 
     @cached_property
     def objective(self) -> Objective:
@@ -199,10 +200,11 @@ class Task(Trainee):
                 each.zero_grad()
             with self._weights_in_place() if hooks.reason else nullcontext():
                 hooks.before_step(step, batch, optimizer.each)
-            loss = self.differentiate(batch, noted=True)
+            passes: set[int] = set()
+            loss = self._watched(self.differentiate(batch, noted=True), passes)
             self.batches.seed_generators(step, Stream.UPDATE)
             try:
-                optimizer.follow(loss, lambda: self.differentiate(batch))  # noqa: B023 (called at once)
+                optimizer.follow(loss, partial(self._closure, batch, passes))
             except Exception as error:
                 if not self.keeps_graph and re.search("not require grad|create_graph", str(error)):
                     raise ShortcutError("graph", NEEDS_GRAPH) from error
@@ -211,6 +213,7 @@ class Task(Trainee):
                 for parameter in self.moved.values():
                     parameter.data.fill_(math.nan)
             self.steps_done += 1
+            self.extra_gradients += len(passes)
             with self._weights_in_place() if hooks.reason else nullcontext():
                 hooks.after_step(step, batch)
 
@@ -295,6 +298,20 @@ class Task(Trainee):
         if problem.hooks.reason:  # they may change the data, as a curriculum does
             roots["data"] = Data([problem.collate, *map(vars, _datasets_in(problem.train))])
         return State(**roots, moved=self.moved, optimizers=self.optimizer.each)
+
+    def _closure(self, batch: Batch, passes: set[int]) -> Tensor:
+        self.extra_gradients += 1
+        return self._watched(self.differentiate(batch), passes)
+
+    def _watched(self, loss: Tensor, passes: set[int]) -> Tensor:
+        """Return the loss, and note in `passes` each later backward pass through it or through its gradient.
+
+        That is how an optimizer makes a Hessian-vector product.
+        """
+        for tensor in (loss, *(p.grad for p in self.moved.values())) if self.keeps_graph else ():
+            if tensor is not None and tensor.grad_fn:
+                tensor.grad_fn.register_prehook(lambda _: passes.add(torch._C._current_graph_task_id()))
+        return loss
 
     def _require_frozen(self) -> None:
         if thawed := next((name for name, p in self.frozen.items() if p.requires_grad), None):

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from bench import signals
 from bench.callbacks.probes import build_probes
-from bench.callbacks.record import Reading, Record
+from bench.callbacks.record import EVALUATIONS, Reading, Record
 from bench.config.identity import provenance
 from bench.config.settings import Machine
 from bench.engine.assembly import build_task
@@ -82,9 +82,12 @@ def train(
 
 def _finish(module: Trainee, plan: Plan, owned: Sequence[Job], machine: Machine, observers: Sequence[Observer]) -> None:
     settings, task = owned[0].settings, module.first
-    probes, broken, notes = build_probes(settings), broken_assumptions(settings, task), notes_on(task)
+    probes, notes = build_probes(settings), notes_on(task)
     recorder, device = probes[0].recorder, task.batches.device
-    recorder.records = [Record(job.folder if job in owned else None, caveats=broken) for job in plan.jobs]
+    recorder.records = [
+        Record(job.folder if job in owned else None, caveats=broken_assumptions(job.settings, task))
+        for job in plan.jobs
+    ]
 
     def measured(reading: Reading) -> None:
         for observer in observers if plan.jobs[reading.member] in owned else ():
@@ -117,7 +120,11 @@ def _finish(module: Trainee, plan: Plan, owned: Sequence[Job], machine: Machine,
                 job.folder.write_each_step(module.each_step.rows(member)[: int(record.rows[-1]["step"]) + 1])
             if job.keep_weights and not record.diverged:
                 write_checkpoint(job.folder.path / CHECKPOINT, _final_state(module, member, settings.pretrained))
-            about = provenance(job.settings) | {"notes": [*notes, *record.imprecisions(settings.probes.gap)]}
+            about: dict[str, Any] = {
+                **provenance(job.settings),
+                "notes": [*notes, *record.imprecisions(settings.probes.gap)],
+            }
+            about[EVALUATIONS] = int(record.rows[-1].get(EVALUATIONS, record.rows[-1]["step"]))
             job.folder.write_summary(record.summary() | about | facts)
             for observer in observers:
                 observer.finished(job)

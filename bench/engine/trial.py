@@ -118,7 +118,7 @@ def needs_graph(task: Task) -> bool:
 
     def path(create_graph: bool) -> Tensor | None:
         parameters = parameters_in(task.point().clone(), task.weights)
-        optimizers = task.optimizer_for(parameters, task.lr)
+        optimizers = task.optimizer_for(parameters, task.optim, task.lr)
         state = State(optimizers=optimizers.each)
 
         def closure() -> Tensor:

@@ -6,6 +6,8 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,7 +19,8 @@ from bench.callbacks.subject import evaluation_weights
 from bench.engine import stacking
 from bench.engine.basis import parameters_in
 from bench.engine.batches import Stream
-from bench.engine.optimizers import FALLBACK_LR, Closure, has_overflowed
+from bench.engine.optimizers import FALLBACK_LR, Closure, has_overflowed, rule_of
+from bench.engine.recipe import Recipe
 from bench.engine.route import ShortcutError
 from bench.engine.tracing import Programs
 from bench.state import State
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
     from bench.engine.task import Task
     from optim.rule import Rule
 
-# From the members' losses (k,) and gradients (k, d), the number of earlier steps and the schedule's factor (1,).
+# From the members' losses (k,) and gradients (k, d), the number of earlier steps and their schedules' factors (k, 1).
 Step = Callable[[Tensor, Tensor, int, Tensor], None]
 
 
@@ -35,7 +38,7 @@ class Members:
     """What an update moves."""
 
     tasks: Sequence[Task]
-    rates: Sequence[float | None]
+    recipes: Sequence[Recipe]
     points: Tensor  # u, (K, d)
     unused: frozenset[str] = frozenset()  # parameters that the loss does not reach, and that so have no gradient
 
@@ -45,7 +48,9 @@ class Update:
 
     def __init__(self, members: Members) -> None:
         self.members, self.points = members, members.points
-        self.layout, self.schedule = members.tasks[0].layout, members.tasks[0].schedule
+        self.layout, self.schedules = members.tasks[0].layout, [recipe.schedule for recipe in members.recipes]
+        self.constant = self.schedules[0].constant  # the members agree in this, and in whether they clip
+        self.limits = self.points.new_tensor([[each.clip] if each.clip else [] for each in self.schedules])
 
     def stepper(self, rows: slice) -> Step:
         """One step of some members. Steppers of different members may run in different threads."""
@@ -78,40 +83,61 @@ class Update:
     def verify(self) -> None:
         """Raise ShortcutError if the members have not been trained as they would have been alone."""
 
-    def clipped(self, grads: Tensor) -> Tensor:
-        """As `torch.nn.utils.clip_grad_norm_` does for a Task."""
-        limit = self.schedule.clip
-        return grads * (limit / (grads.norm(dim=-1, keepdim=True) + 1e-6)).clamp(max=1) if limit else grads
+    def check_every_member(self) -> None:
+        """Before the first step of a trial: check all members, where training checks a few."""
+
+    def factors(self, steps: range) -> Tensor:
+        """The schedules' factors on the step sizes: (steps, K, 1), on the host."""
+        total, distinct = self.members.tasks[0].total_steps, list(dict.fromkeys(self.schedules))
+        table = torch.tensor(
+            [[each.factor(step, total) for each in distinct] for step in steps], dtype=self.points.dtype
+        )
+        return table[:, [distinct.index(each) for each in self.schedules], None]
+
+
+def clipped(grads: Tensor, limits: Tensor) -> Tensor:
+    """As `torch.nn.utils.clip_grad_norm_` does for a Task. `limits` is (k, 1), or (k, 0) for no clipping."""
+    if not limits.numel():
+        return grads
+    return grads * ((grads.norm(dim=-1, keepdim=True) + 1e-6).reciprocal() * limits).clamp(max=1)
 
 
 class RuleUpdate(Update):
     """One of our rules. It is written for many rows, and can be compiled or replayed from a CUDA graph."""
 
-    def __init__(self, members: Members, rule: Rule, compiler: Programs | None = None) -> None:
+    def __init__(self, members: Members, compiler: Programs | None = None) -> None:
         super().__init__(members)
-        self.rule, self.compiler = rule, compiler
-        self.rates = self.points.new_tensor([[FALLBACK_LR if lr is None else lr] for lr in members.rates])
+        built: dict[Any, Any] = {part: rule_of(part) for part in {recipe.optim for recipe in members.recipes}}
+        self.rules: list[Rule] = [built[recipe.optim] for recipe in members.recipes]
+        self.compiler, self.decays = compiler, dict[int, Tensor]()
+        self.rates = self.points.new_tensor([[FALLBACK_LR if r.lr is None else r.lr] for r in members.recipes])
+        starts = [(rule.start(self.points[rows]), rows) for rule, rows in self._alike(slice(0, len(self.points)))]
+        if any(start.keys() != starts[0][0].keys() for start, _ in starts):
+            raise ShortcutError("optimizer", "the rule keeps other state for other numbers")
         # Each member counts its own steps, since members in different threads are at different ones.
-        start = rule.start(self.points)
-        self.scalars = {name for name, tensor in start.items() if not tensor.dim()}
-        self.memory = start | {name: start[name].repeat(len(self.points)) for name in self.scalars}
-        self.decay = rule.decay(members.tasks[0].weights.values()).detach()
-        for name in members.unused:
-            self.layout.split(self.decay)[name].zero_()
+        self.scalars = {name for name, tensor in starts[0][0].items() if not tensor.dim()}
+        self.memory = {
+            name: torch.cat([s[name].repeat(r.stop - r.start) if name in self.scalars else s[name] for s, r in starts])
+            for name in starts[0][0]
+        }
 
     def stepper(self, rows: slice) -> Step:
-        points, rates = self.points[rows], self.rates[rows]
-        apply: Callable[..., None] = self._apply
-        memory = {name: t[rows][0] if name in self.scalars else t[rows] for name, t in self.memory.items()}
-        if self.compiler is not None:
-            key = "update", len(points), repr((self.rule, self.schedule))
-            apply = self.compiler.of(key, apply, (points, points, memory, rates, self.decay, rates[0]), compiled=True)
-        return lambda losses, grads, step, factor: apply(points, grads, memory, rates, self.decay, factor)
+        parts = [(self._stepper(rule, own), own) for rule, own in self._alike(rows)]
+        if len(parts) == 1:
+            return parts[0][0]
+
+        def step(losses: Tensor, grads: Tensor, step: int, factors: Tensor) -> None:
+            for move, own in parts:
+                within = slice(own.start - rows.start, own.stop - rows.start)
+                move(losses, grads[within], step, factors[within])
+
+        return step
 
     def optimizers(self, member: int) -> list[Optimizer]:
         parameters = list(parameters_in(self.points[member], self.members.tasks[0].weights).values())
-        optimizer = self.rule.optimizer(parameters, float(self.rates[member]))
-        own = {name: t.max() if name in self.scalars else t[member] for name, t in self.memory.items()}
+        optimizer = self.rules[member].optimizer(parameters, float(self.rates[member]))
+        alike = next(rows for _, rows in self._alike(slice(0, len(self.points))) if member < rows.stop)
+        own = {name: t[alike].max() if name in self.scalars else t[member] for name, t in self.memory.items()}
         optimizer.state[parameters[0]] = own
         return [optimizer]
 
@@ -122,20 +148,43 @@ class RuleUpdate(Update):
         """A rule must treat each row by itself. It is tried on made-up points and gradients."""
         points, first, second = torch.randn(3, 2, 5, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 
-        def moved(rows: slice | int) -> Tensor:
+        def moved(rule: Rule, rows: slice | int) -> Tensor:
             point = points[rows].clone()
-            memory = self.rule.start(point)
+            memory = rule.start(point)
             for grad in (first, second):
-                self.rule.apply(point, grad[rows].clone(), memory, point.new_ones(1), point.new_zeros(5))
+                rule.apply(point, grad[rows].clone(), memory, point.new_ones(1), point.new_zeros(5))
             return point
 
-        if not torch.allclose(moved(slice(None))[1], moved(1)):
-            raise ShortcutError("optimizer", "the rule mixes the rows of different runs")
+        for rule, _ in self._alike(slice(0, len(self.points))):
+            if not torch.allclose(moved(rule, slice(None))[1], moved(rule, 1)):
+                raise ShortcutError("optimizer", "the rule mixes the rows of different runs")
 
-    def _apply(
-        self, points: Tensor, grads: Tensor, memory: dict[str, Tensor], rates: Tensor, decay: Tensor, factor: Tensor
-    ) -> None:
-        self.rule.apply(points, self.clipped(grads), memory, rates if self.schedule.constant else rates * factor, decay)
+    def _alike(self, rows: slice) -> list[tuple[Rule, slice]]:
+        """The stretches of these members that have one rule."""
+        stretches = [list(same) for _, same in groupby(range(rows.start, rows.stop), lambda m: id(self.rules[m]))]
+        return [(self.rules[same[0]], slice(same[0], same[-1] + 1)) for same in stretches]
+
+    def _stepper(self, rule: Rule, rows: slice) -> Step:
+        points, rates, limits, constant = self.points[rows], self.rates[rows], self.limits[rows], self.constant
+        memory = {name: t[rows][0] if name in self.scalars else t[rows] for name, t in self.memory.items()}
+        if id(rule) not in self.decays:
+            self.decays[id(rule)] = rule.decay(self.members.tasks[0].weights.values()).detach()
+            for name in self.members.unused:
+                self.layout.split(self.decays[id(rule)])[name].zero_()
+        decay = self.decays[id(rule)]
+
+        def apply(
+            points: Tensor, grads: Tensor, memory: Any, rates: Tensor, decay: Tensor, limits: Tensor, factors: Tensor
+        ) -> None:
+            rule.apply(points, clipped(grads, limits), memory, rates if constant else rates * factors, decay)
+
+        run: Callable[..., None] = apply
+        if self.compiler is not None and len({id(each) for each in self.rules}) == 1:
+            key = "update", len(points), repr((rule, constant, limits.shape))
+            run = self.compiler.of(
+                key, apply, (points, points, memory, rates, decay, limits, rates.clone()), compiled=True
+            )
+        return lambda losses, grads, step, factors: run(points, grads, memory, rates, decay, limits, factors)
 
 
 class SeparateUpdate(Update):
@@ -152,7 +201,7 @@ class SeparateUpdate(Update):
 
     def stepper(self, rows: slice) -> Step:
         def step(losses: Tensor, grads: Tensor, step: int, factor: Tensor) -> None:
-            members = zip(self.each[rows], self.points[rows], losses, self.clipped(grads), strict=True)
+            members = zip(self.each[rows], self.points[rows], losses, clipped(grads, self.limits[rows]), strict=True)
             for driver, point, loss, grad in members:
                 with self.lock:
                     point.copy_(driver.step_alone(loss, grad, step))
@@ -179,19 +228,15 @@ class SeparateUpdate(Update):
 class StackedUpdate(Update):
     """One optimizer under `vmap` for all members.
 
-    At every step an ordinary optimizer, the witness, takes one member's step beside it, and the two must agree.
+    At every step an ordinary optimizer, a witness, takes one member's step beside it, and the two must agree.
     It is also the one to find out if the optimizer asks its closure for a second gradient.
     """
 
     def __init__(self, members: Members) -> None:
         super().__init__(members)
-        rates = [lr or 0.0 for lr in members.rates]
-        each = [_Driver(members, member) for member in range(len(rates))]
+        self.each = each = [_Driver(members, member) for member in range(len(self.points))]
         self.points.copy_(torch.stack([driver.point() for driver in each]))  # building one may move the weights
-        # A number that `merge` misses stays that of the first member, so the witness has another step size.
-        others = sorted((m for m in range(1, len(each)) if rates[m] != rates[0]), key=rates.__getitem__) or [1]
-        self.member = others[len(others) // 4]
-        self.stacked, self.witness = each[0], each[self.member]
+        self.stacked, self.witnesses = each[0], {member: each[member] for member in _witnesses(members.recipes)}
         views = {name: stacking.batched(part) for name, part in self.layout.split(self.points).items()}
         for name, view in views.items():
             vars(view).update(vars(self.stacked.parameters[name]))
@@ -199,19 +244,22 @@ class StackedUpdate(Update):
         if each[0].optimizers.clearing:
             raise ShortcutError("stacking", "the optimizer has a zero_grad of its own")
         if not stacking.merge([driver.optimizers.each for driver in each], known, self.points.device):
-            raise ShortcutError("stacking", "the optimizer is built differently for different step sizes")
+            raise ShortcutError("stacking", "the optimizer is built differently for different numbers")
         self.stacked.parameters = views  # type: ignore[assignment]
 
     def stepper(self, rows: slice) -> Step:
         def step(losses: Tensor, grads: Tensor, step: int, factor: Tensor) -> None:
-            grads, before = self.clipped(grads), self.points[self.member].clone()
-            self.witness.move_to(before)
-            expected = self.witness.step_alone(losses[self.member].clone(), grads[self.member].clone(), step)
+            self.each.clear()
+            grads, checks = clipped(grads, self.limits), []
+            for member, witness in self.witnesses.items():
+                witness.move_to(before := self.points[member].clone())
+                checks.append((member, witness.step_alone(losses[member].clone(), grads[member].clone(), step), before))
             # With other random numbers than the witness had, a randomised optimizer cannot pass for stackable.
             self.stacked.task.batches.seed_generators(step, Stream.BUILDING)
             parts = {name: stacking.batched(part) for name, part in self.layout.split(grads).items()}
-            self._run(lambda: self.stacked.step(stacking.batched(losses), parts, step))
-            self._compare(self.points[self.member], expected, before)
+            self._run(partial(self.stacked.step, stacking.batched(losses), parts, self._factor(step)))
+            for member, expected, before in checks:
+                self._compare(self.points[member], expected, before)
 
         return step
 
@@ -223,13 +271,25 @@ class StackedUpdate(Update):
             with evaluation_weights(self.stacked.optimizers.each):
                 return self.points.clone()
 
-        self.witness.move_to(self.points[self.member])
         points = self._run(at_their_points)
-        self._compare(points[self.member], self.witness.judged(), self.points[self.member])
+        for member, witness in self.witnesses.items():
+            witness.move_to(self.points[member])
+            self._compare(points[member], witness.judged(), self.points[member])
         return points
 
     def state(self) -> State:
-        return State(stacked=self.stacked.optimizers.each, witness=self.witness.optimizers.each)
+        witnesses = [optimizer for witness in self.witnesses.values() for optimizer in witness.optimizers.each]
+        return State(stacked=self.stacked.optimizers.each, witness=witnesses)
+
+    def check_every_member(self) -> None:
+        self.witnesses = dict(list(enumerate(self.each))[1:])
+
+    def _factor(self, step: int) -> Any:
+        """The schedules' factor: a number if the members agree in it, and otherwise a batched tensor."""
+        if self.constant or len(set(self.schedules)) == 1:
+            return self.stacked.factor(step)
+        factors = [each.factor(step, self.stacked.task.total_steps) for each in self.schedules]
+        return stacking.batched(torch.tensor(factors, dtype=torch.float64, device=self.points.device))
 
     def _run(self, action: Callable[[], Any]) -> Any:
         try:
@@ -251,9 +311,9 @@ class _Driver:
     """One member's optimizers. Their parameters have memory of their own, which an optimizer may replace or keep."""
 
     def __init__(self, members: Members, member: int) -> None:
-        self.task, self.unused = members.tasks[member], members.unused
+        self.task, self.recipe, self.unused = members.tasks[member], members.recipes[member], members.unused
         self.parameters = parameters_in(members.points[member].clone(), self.task.weights)
-        self.optimizers = self.task.optimizer_for(self.parameters, members.rates[member])
+        self.optimizers = self.task.optimizer_for(self.parameters, self.recipe.optim, self.recipe.lr)
 
     def point(self) -> Tensor:
         return self.task.layout.join(self.parameters.values()).detach()
@@ -262,9 +322,15 @@ class _Driver:
         for parameter, part in zip(self.parameters.values(), self.task.layout.split(point).values(), strict=True):
             parameter.data.copy_(part)
 
-    def step(self, loss: Tensor, grads: dict[str, Tensor], step: int, closure: Closure | None = None) -> None:
-        if not self.task.schedule.constant:
-            self.optimizers.scale_lr(self.task.schedule.factor(step, self.task.total_steps))
+    def factor(self, step: int) -> float | None:
+        """On the step size. None without a schedule, so that an optimizer may change its own."""
+        return None if self.recipe.schedule.constant else self.recipe.schedule.factor(step, self.task.total_steps)
+
+    def step(
+        self, loss: Tensor, grads: dict[str, Tensor], factor: float | None, closure: Closure | None = None
+    ) -> None:
+        if factor is not None:
+            self.optimizers.scale_lr(factor)
         for name, parameter in self.parameters.items():
             parameter.grad = None if name in self.unused else grads[name]
         self.optimizers.follow(loss, closure)
@@ -280,7 +346,7 @@ class _Driver:
                 optimizer.zero_grad()
                 if not torch.equal(before, self.point().nan_to_num()):
                     raise ShortcutError("optimizer", "the optimizer moves the weights before the gradient is taken")
-            self.step(loss, self.task.layout.split(grad), step, _refuse_closure)
+            self.step(loss, self.task.layout.split(grad), self.factor(step), _refuse_closure)
         except Exception as error:
             if not has_overflowed([grad]):
                 raise ShortcutError.of("optimizer", "the optimizer fails on a cohort's gradient", error) from error
@@ -310,6 +376,20 @@ class _OneRun(Optimizer):
         self.state.update({own(key): tree_map(own, state) for key, state in stacked.state.items()})
         vars(self).update(tree_map(own, {key: value for key, value in vars(stacked).items() if key not in vars(self)}))
         self.defaults, self.kind = tree_map(own, stacked.defaults), type(stacked)
+
+
+def _witnesses(recipes: Sequence[Recipe]) -> list[int]:
+    """A number that `merge` misses stays that of the first member. So in each number that varies, a witness differs
+    from the first. It has a smallish step size, since one that diverges checks nothing."""
+    first, *others = (recipe.values() for recipe in recipes)
+    differs = {m: {i for i, value in enumerate(own) if value != first[i]} for m, own in enumerate(others, 1)}
+    chosen, unseen = [], set().union(*differs.values())
+    while unseen:
+        most = max(len(unseen & own) for own in differs.values())
+        best = sorted((m for m in differs if len(unseen & differs[m]) == most), key=lambda m: recipes[m].lr or 0.0)
+        chosen.append(best[len(best) // 4])
+        unseen -= differs[chosen[-1]]
+    return chosen or [1]
 
 
 def _refuse_closure() -> Tensor:

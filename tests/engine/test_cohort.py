@@ -10,6 +10,7 @@ from bench.callbacks.probes import build_probes
 from bench.engine.assembly import build_task
 from bench.engine.batches import BLOCK
 from bench.engine.cohort import Cohort
+from bench.engine.recipe import Recipe
 from bench.engine.route import Backend, Route
 from bench.probes.fast.threads import using_threads
 from bench.probes.isolation import tensor_float
@@ -44,7 +45,7 @@ def fit(module, settings, device):
 
 def cohort_of(settings, members, backend, device):
     tasks = {seed: build_task(replace(settings, seed=seed), device) for seed, _ in members}
-    return Cohort([(tasks[seed], lr) for seed, lr in members], Route(backend))
+    return Cohort([(tasks[seed], Recipe.of(replace(settings, lr=lr))) for seed, lr in members], Route(backend))
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,8 @@ def interrupt(monkeypatch):
     [
         "optim=adam schedule=cosine probes.warm=true probes.save=all",
         "-m optim.lr=0.1,0.2 seed=0,1 basis=equalised model.norm=batch sampling=shuffle probes=off",
+        "-m optim=adamw optim.weight_decay=0.1,0.01 warmup=5,40 probes=off",
+        "-m optim=custom optim._target_=torch.optim.NAdam +optim.momentum_decay=0.1,0.01 clip=0.1,1 probes=off",
         "model.dropout=0.3 optim=momentum warmup=40 probes=light",
         "-m optim.lr=0.1,0.2 basis=rotated basis.fraction=0.3 probes=off",
         *(
