@@ -58,5 +58,5 @@ def test_what_onednn_cannot_take_goes_to_torch():
     assert_close(torch.vmap(matrices.linear, (0, None))(a, b), expected)
     assert_close(matrices.linear(a.double(), b.double()), expected)
     assert_close(matrices.linear(a[0, 0], b), expected[0, 0])
-    assert_close(matrices.addmm(torch.ones(4, 6), a[0], b.T, beta=2), expected[0] + 2)
-    assert_close(matrices.addmm(torch.ones(6), a[0], b.T), expected[0] + 1)
+    assert_close(matrices.addmm(matrices.linear, torch.ones(4, 6), a[0], b.T, beta=2), expected[0] + 2)
+    assert_close(matrices.addmm(matrices.linear, torch.ones(6), a[0], b.T), expected[0] + 1)

@@ -10,6 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from bench.probes.fast.matrices import product, summed_outer
+
 aten = torch.ops.aten
 Tangents = Sequence[Any]  # a tensor or None for each of a layer's inputs
 
@@ -146,49 +148,70 @@ class LogSoftmax:
         return pushed, [pushed * self.bend]
 
 
-class Product:
-    """y = a·bᵀ + bias, for two matrices or two stacks of them.
+class Dense:
+    """y = x·wᵀ + bias, for matrices."""
+
+    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self.wanted, (x, self.weight, self.bias) = _fixed(x, weight, bias)
+        self.x = x.contiguous()
+
+    def output(self) -> Tensor:
+        return product(self.x, self.weight, self.bias)
+
+    def pull(self, cotangent: Tensor) -> Tangents:
+        return *self._backward(cotangent, self.x, self.weight), cotangent.sum(0) if self.wanted[2] else None
+
+    def anchor(self, delta: Tensor) -> Tangents:
+        self.delta = delta.detach().contiguous()
+        return self.pull(self.delta)
+
+    def second(self, tangents: Tangents) -> tuple[Tensor, Tangents]:
+        x, weight, bias = tangents
+        if x is None and weight is None:
+            return bias.expand_as(self.delta), [None, None, None]
+        if x is None or weight is None:  # one is data or frozen, and y is linear in the other
+            return product(self.x if x is None else x, self.weight if weight is None else weight, bias), [None] * 3
+        pushed = product(x, self.weight, plus=product(self.x, weight, bias))
+        return pushed, [*self._backward(self.delta, x, weight), None]
+
+    def _backward(self, delta: Tensor, x: Tensor, weight: Tensor) -> Tangents:
+        return product(delta, weight.T) if self.wanted[0] else None, summed_outer(delta, x) if self.wanted[1] else None
+
+
+class StackedProduct:
+    """y = a·bᵀ, for two stacks of matrices.
 
     `singly` promises one tangent at a time. One product can then be added into another, which vmap has no rule for.
     """
 
-    def __init__(self, singly: bool, a: Tensor, b: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, singly: bool, a: Tensor, b: Tensor) -> None:
         self.singly = singly
-        self.wanted, (self.a, self.b, self.bias) = _fixed(a, b, bias)
+        self.wanted, (self.a, self.b) = _fixed(a, b)
 
     def output(self) -> Tensor:
-        return self._forward(self.a, self.b, self.bias)
+        return torch.bmm(self.a, self.b.mT)
 
     def pull(self, cotangent: Tensor) -> Tangents:
-        return *self._backward(cotangent, self.a, self.b), cotangent.sum(0) if self.wanted[2] else None
+        return self._backward(cotangent, self.a, self.b)
 
     def anchor(self, delta: Tensor) -> Tangents:
         self.delta = delta.detach()
         return self.pull(delta)
 
     def second(self, tangents: Tangents) -> tuple[Tensor, Tangents]:
-        a, b, bias = tangents
-        if a is None and b is None:
-            return bias.expand_as(self.delta), [None, None, None]
+        a, b = tangents
         if a is None or b is None:  # one is data or frozen, and y is linear in the other
-            return self._forward(self.a if a is None else a, self.b if b is None else b, bias), [None, None, None]
-        pushed = self._forward(self.a, b, bias)
-        if self.singly:
-            (pushed.addmm_ if a.dim() == 2 else pushed.baddbmm_)(a, self.b.mT)
-        else:
-            pushed = pushed + a @ self.b.mT
-        return pushed, [*self._backward(self.delta, a, b), None]
-
-    @staticmethod
-    def _forward(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-        return _times(a, b.mT) if bias is None else torch.addmm(bias, a, b.T)
+            return torch.bmm(self.a if a is None else a, (self.b if b is None else b).mT), [None, None]
+        pushed = torch.bmm(self.a, b.mT)
+        pushed = pushed.baddbmm_(a, self.b.mT) if self.singly else pushed + a @ self.b.mT
+        return pushed, self._backward(self.delta, a, b)
 
     def _backward(self, delta: Tensor, a: Tensor, b: Tensor) -> Tangents:
         """Each in the layout of what it is the gradient of."""
-        of_a = _times(delta, b) if self.wanted[0] else None
+        of_a = torch.bmm(delta, b) if self.wanted[0] else None
         if not self.wanted[1]:
             return of_a, None
-        return of_a, _times(delta.mT, a) if self.b.is_contiguous() else _times(a.mT, delta).mT
+        return of_a, torch.bmm(delta.mT, a) if self.b.is_contiguous() else torch.bmm(a.mT, delta).mT
 
 
 class Convolution:
@@ -231,10 +254,6 @@ def _fixed(*inputs: Tensor | None) -> tuple[list[bool], Tangents]:
 
 def _only(gradients: Tangents, wanted: Sequence[bool]) -> Tangents:
     return [part if keep else None for part, keep in zip(gradients, wanted, strict=True)]
-
-
-def _times(first: Tensor, second: Tensor) -> Tensor:
-    return torch.mm(first, second) if first.dim() == 2 else torch.bmm(first, second)
 
 
 def _plus_times(total: Tensor | None, first: Tensor, second: Tensor | None) -> Any:

@@ -5,7 +5,7 @@ follows from the processor and the shapes, and never from a timing, so that a ma
 """
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ def summed_outer(a: Tensor, b: Tensor) -> Tensor:
 
     oneDNN must copy one of the two into another layout, so it is given the smaller for that.
     """
-    if a.shape[1] > b.shape[1] and len(a) > b.shape[1] and _pays(a.T, b.T):
+    if b.shape[1] < min(a.shape) and _pays(a.T, b.T):
         return product(b.T, a.T).T
     return product(a.T, b.T)
 
@@ -72,8 +72,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return Linear.apply(input.flatten(0, -2), weight, bias).view(*input.shape[:-1], len(weight))
 
 
-def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Tensor:
-    """`torch.addmm`, which the linear layers of Hugging Face's GPT-2 call."""
+def addmm(linear: Callable[..., Tensor], input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Tensor:
+    """`torch.addmm` by `linear`, where it is a linear layer, as in Hugging Face's GPT-2."""
     if options or input.shape != mat2.shape[1:]:
         return torch.addmm(input, mat1, mat2, **options)
     return linear(mat1, mat2.T, input)
@@ -89,4 +89,4 @@ def _pays(a: Tensor, b: Tensor) -> bool:
     return plain and not (torch._C._are_functorch_transforms_active() or torch.is_autocast_enabled("cpu"))
 
 
-PRODUCTS: Mapping[Callable[..., Any], Callable[..., Any]] = {F.linear: linear, torch.addmm: addmm}
+PRODUCTS: Mapping[Callable[..., Any], Callable[..., Any]] = {F.linear: linear, torch.addmm: partial(addmm, linear)}

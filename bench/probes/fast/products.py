@@ -11,14 +11,16 @@ from bench import progress, signals
 from bench.probes.binding import gradients
 from bench.probes.examples import Block
 from bench.probes.fast.kernels import Replacing
+from bench.probes.fast.matrices import prefers_onednn
 from bench.probes.fast.second_order import repeated_products
 from bench.probes.fast.threads import Workers
 from bench.probes.isolation import unfused_attention
 from bench.probes.objective import Objective
-from bench.probes.traits import SAMPLE, workspace
+from bench.probes.traits import LANE_BYTES, SAMPLE, workspace
 
 GRAPH_COPIES = 4  # a gradient's own graph holds about this many times the activations
 CPU_GRAPH_BYTES = 2**30
+ONEDNN_WORK = 2**24  # examples × parameters, from which oneDNN saves more than vmap does: the two cannot be combined
 GPU_BYTES, VECTORS = 15 * 2**29, 128  # for the graphs and the search for L, which needs room for so many vectors
 
 
@@ -55,7 +57,8 @@ class KeptGraphs:
         self.chunks = list(traits.pieces(objective, size))
         chunk_bytes = traits.example_bytes * size
         self.block = max(1, 2 * room // (chunk_bytes + self.weights.nbytes))  # vectors to take through at once
-        if self.lanes.count > 1 or not tuned:
+        large = chunk_bytes >= LANE_BYTES or (prefers_onednn() and size * self.dimension >= ONEDNN_WORK)
+        if self.lanes.count > 1 or not tuned or (large and not gpu):
             self.block = 1
         self.quickly = tuned and self._quick_layers_agree()
         memory = min(6 * room, GPU_BYTES - VECTORS * self.weights.nbytes) if gpu else CPU_GRAPH_BYTES

@@ -10,8 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
-from bench.probes.fast.derivatives import Activation, Convolution, Layer, LogSoftmax, Normalisation, Product, Softmax
+from bench.probes.fast.derivatives import (
+    Activation,
+    Convolution,
+    Dense,
+    Layer,
+    LogSoftmax,
+    Normalisation,
+    Softmax,
+    StackedProduct,
+)
 from bench.probes.fast.kernels import Replacements, halves
+from bench.probes.fast.matrices import addmm
 
 
 class Forward(Function):
@@ -55,10 +65,10 @@ def convolution(
     return Forward.apply(partial(Convolution, (*pairs, False, [0, 0], groups)), input, weight, bias)
 
 
-def linear(singly: bool, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.dim() != 2 or input.layout != torch.strided or (bias is not None and bias.shape != weight.shape[:1]):
         return F.linear(input, weight, bias)
-    rows = Forward.apply(partial(Product, singly), input.reshape(-1, input.shape[-1]), weight, bias)
+    rows = Forward.apply(Dense, input.reshape(-1, input.shape[-1]), weight, bias)
     return rows.view(*input.shape[:-1], len(weight))
 
 
@@ -84,9 +94,9 @@ def attention(
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0, -math.inf).to(query.dtype)
     query = query * (query.shape[-1] ** -0.5 if scale is None else scale)
-    scores = Forward.apply(partial(Product, singly), query.flatten(0, -3), key.flatten(0, -3), None)
+    scores = Forward.apply(partial(StackedProduct, singly), query.flatten(0, -3), key.flatten(0, -3))
     shares = Forward.apply(partial(Softmax, mask), scores.unflatten(0, stack)).flatten(0, -3)
-    return Forward.apply(partial(Product, singly), shares, value.flatten(0, -3).mT, None).unflatten(0, stack)
+    return Forward.apply(partial(StackedProduct, singly), shares, value.flatten(0, -3).mT).unflatten(0, stack)
 
 
 def cross_entropy(input: Tensor, target: Tensor, label_smoothing: float, **options: Any) -> Tensor:
@@ -124,7 +134,8 @@ def average_pool(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 def repeated_products(singly: bool) -> Replacements:
     """`singly` promises that the vectors will come one at a time, without vmap."""
     return {
-        F.linear: partial(linear, singly),
+        F.linear: linear,
+        torch.addmm: partial(addmm, linear),
         F.scaled_dot_product_attention: partial(attention, singly),
         F.cross_entropy: cross_entropy,
         F.conv2d: convolution,
