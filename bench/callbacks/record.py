@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,8 +70,12 @@ class Record:
                 f"∇F and σ are estimates from {last['grad/examples']:,.0f} examples: at the end ‖∇F‖₁ is "
                 f"{last['grad/l1']:.3g}, with a noise floor of {last['grad/noise_floor']:.3g}."
             )
-        if any(row.get("curvature/l1", 0) > (1.0001 + gap) * row.get("curvature/l1_lower", 0) for row in self.rows):
-            found.append(f"L is valid, but not always within {gap:.0%} of its lower bound. Raise probes.budget.")
+        sums = [(row.get("curvature/l1", 0), row.get("curvature/l1_lower", 0)) for row in self.rows]
+        if gaps := [own / lower - 1 if lower else math.inf for own, lower in sums if own > (1.0001 + gap) * lower]:
+            found.append(
+                f"L is valid, but not always within {gap:.0%} of its lower bound: its gap is up to {max(gaps):.1%}. "
+                "Raise probes.budget."
+            )
         return found
 
     def summary(self) -> dict[str, Any]:

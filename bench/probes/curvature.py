@@ -71,8 +71,8 @@ def curvature(at: Snapshot, gap: float = GAP, budget: int = BUDGET, warm: bool =
     with at.products() as hessian:
         generator = torch.Generator(hessian.device).manual_seed(seed)
         start = Dual(**earlier) if earlier and earlier["vectors"].shape[1] == hessian.dimension else None
-        with progress.stage("L", budget, "products"):
-            found = smoothness(hessian, generator, gap, budget, start)
+        with progress.stage("L", products := at.cost.products(budget), "products"):
+            found = smoothness(hessian, generator, gap, products, start)
         with progress.stage("λ", unit="products"):
             largest = largest_eigenvalue(hessian, generator)
         with progress.stage("diagonal", DIAGONAL_PROBES, "products"):

@@ -61,7 +61,7 @@ def measure(
         curvature_examples: the same for curvature alone.
         parameters: measure only those whose name passes this function, or holds this regular expression.
         gap: stop when ‖L‖₁ is within this fraction of its lower bound,
-        budget: or after about this many Hessian-vector products. L is valid either way.
+        budget: or after about this many Hessian-vector products, and fewer on a large model. L is valid either way.
         seed: of the curvature probe's random vectors.
         extra: further probes, each a function of a Snapshot: in a dict by name, or in a list.
     """

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from bench import progress
 from bench.errors import InputError
+from bench.probes.cost import Cost
 from bench.probes.curvature import default_curvature_examples
 from bench.probes.examples import Examples
 from bench.probes.gradient import Gradient, full_gradient
@@ -135,10 +136,15 @@ class Snapshot:
             raise Unmeasurable(f"Hessian-vector products failed, so L and λ are empty ({reason})") from error
 
     @cached_property
+    def cost(self) -> Cost:
+        usual = default_curvature_examples(self.objective.examples)
+        with self.objective.isolated():
+            return Cost.of(self.objective, usual)
+
+    @cached_property
     def _hessian(self) -> Hessian:
-        examples = self.objective.examples
-        count = self.curvature_examples or default_curvature_examples(examples)
-        return Hessian(self.objective.on(examples.at_most(count)))
+        count = self.curvature_examples or self.cost.examples
+        return Hessian(self.objective.on(self.objective.examples.at_most(count)))
 
     def _gradient(self) -> Gradient:
         return full_gradient(self.sample)

@@ -181,7 +181,7 @@ class Point:
                 f"These examples are a sample, whose noise alone would give the gradient a sum of about "
                 f"{number(row['grad/noise_floor'])}"
             )
-        if row.get("curvature/l1", 0) > 1.1 * row.get("curvature/l1_lower", 0) > 0:
+        if row.get("curvature/l1", 0) > 1.0501 * row.get("curvature/l1_lower", 0) > 0:
             excess = row["curvature/l1"] / row["curvature/l1_lower"] - 1
             yield f"L is valid, but its sum may be {excess:.0%} above the least. A larger budget narrows that"
 

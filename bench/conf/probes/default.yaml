@@ -6,9 +6,9 @@ count: 10  # measurements after the one at step 0
 spacing: even  # or early: closer together at the start, where most changes
 examples: null  # for gradient and noise; null: the whole training set, which makes them exact
 curvature_count: null  # measurements of curvature after the first; null: at every measured step
-curvature_examples: null  # null: 256, or 64 sequences of tokens
+curvature_examples: null  # null: 256, or 64 sequences of tokens; down to a quarter of that for a large model
 gap: 0.05  # stop when the sum of L is this close to its lower bound,
-budget: 2000  # or after about this many Hessian-vector products
+budget: 2000  # or after about this many Hessian-vector products; a large model's count several times
 warm: false  # start each search for L from the last one's answer
 test: all  # or ends: when the held-out metrics are measured
 save: ends  # ends, all or none: the steps whose per-coordinate vectors are kept
