@@ -22,6 +22,7 @@ from bench.engine.functional import Functional, rows
 from bench.engine.optimizers import rule_of
 from bench.engine.population import Population
 from bench.engine.recipe import Recipe
+from bench.engine.rewrites import operations
 from bench.engine.route import Route, ShortcutError
 from bench.engine.task import Task, Trainee
 from bench.engine.tracing import Program, Programs, capture
@@ -293,7 +294,7 @@ class Cohort(Trainee):
         arguments = self.points[group], rows(self.constants, group), self._batch(self.steps_done, group)
         function = partial(self.stepping.gradients, backend=self.backend, shared=self.shared)
         options = {"compiled": self.backend.compiled, "hoist": self._threaded and self.habits.random}
-        return self.programs.of((*key, group.stop), function, arguments, **options)
+        return self.programs.of((*key, group.stop), function, arguments, rewrites=operations(self.backend), **options)
 
     @cached_property
     def _gradients(self) -> Gradients:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from bench.engine.rewrites import LAYERS
 from bench.engine.route import Backend
 from bench.probes.batch import take
 from bench.probes.binding import Bound, Tensors
@@ -62,10 +63,13 @@ class Functional:
             with kernels, unfused_attention():  # members that draw dropout masks have one seed, and so the same masks
                 run = torch.vmap(function.at, (0, None if shared else 0), randomness="same")
                 return run(self.layout.split(weights) | constants, batch)
-        results = []
+        results, layers = (
+            [],
+            {**(CHANNELS_LAST if backend.channels_last else {}), **(LAYERS if backend.rewritten else {})},
+        )
         for member, row in enumerate(weights.unbind() if len(weights) > 1 else [weights.squeeze(0)]):
             own = self.layout.split(row) | rows(constants, member)
-            with Replacing(CHANNELS_LAST) if backend.channels_last else nullcontext():
+            with Replacing(layers) if layers else nullcontext():
                 results.append(function.at(own, _fresh(batch) if shared else take(batch, member)))
         return tree_map(lambda *parts: torch.stack(parts), *results)
 

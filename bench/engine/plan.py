@@ -20,6 +20,7 @@ from bench.engine.tracing import Programs
 from bench.engine.trial import Habits, habits_of, needs_graph
 from bench.errors import InputError
 from bench.machine import memory_budget
+from bench.probes.fast.matrices import prefers_onednn
 from bench.probes.isolation import own_randomness, tensor_float
 from bench.probes.traits import workspace
 from bench.results.files import relative
@@ -166,7 +167,9 @@ def _fastest_backend(task: Task, habits: Habits, members: int, machine: Machine)
     traced = compiled or gpu or steps * (1 if vectorised else members) >= TRACE_STEPS
     # A compiler draws other random numbers, and another layout puts them in other places.
     compiled = compiled and not (task.objective.traits.coupled or habits.random)
-    return Backend(vectorised, traced, compiled, channels_last=traced and not (gpu or vectorised or habits.random))
+    channels_last = traced and not (gpu or vectorised or habits.random)
+    rewritten = traced and not (gpu or compiled)
+    return Backend(vectorised, traced, compiled, channels_last, rewritten, onednn=rewritten and prefers_onednn())
 
 
 def _vmap_pays(task: Task) -> bool:

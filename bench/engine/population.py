@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map
 
 from bench.engine.basis import stacked
 from bench.engine.functional import one_member, rows
+from bench.engine.rewrites import operations
 from bench.engine.route import Backend
 from bench.probes.batch import size_of
 from bench.probes.binding import Tensors
@@ -89,7 +90,8 @@ class Population:
         """Each core takes whole chunks, through a program that is traced for one member and one whole chunk."""
         size = self.traits.chunk_size(objective)
         arguments = one_member(0, weights, constants, next(objective.chunks(size)), shared=True)
-        program = self.cohort.programs.of(("mean", name, size, self.backend), evaluate, arguments)
+        key = "mean", name, size, self.backend
+        program = self.cohort.programs.of(key, evaluate, arguments, rewrites=operations(self.backend))
 
         @torch.inference_mode()
         def work(chunk: Batch) -> tuple[int, Tensors]:

@@ -30,11 +30,15 @@ class Backend:
     traced: bool = False  # record the tensor operations once; on a GPU, also replay them as a CUDA graph
     compiled: bool = False
     channels_last: bool = False  # the layout in which a CPU convolves fastest
+    rewritten: bool = False  # faster ways for a CPU to compute some of the traced operations
+    onednn: bool = False  # among them, matrix products by oneDNN in place of MKL
 
     def plainer(self) -> Backend | None:
         """Without its most daring shortcut. None if it has none."""
-        names = [name for name in ("compiled", "channels_last", "vectorised", "traced") if getattr(self, name)]
-        return replace(self, **{names[0]: False}) if names else None
+        names = [
+            name for name in ("compiled", "rewritten", "channels_last", "vectorised", "traced") if getattr(self, name)
+        ]
+        return replace(self, **{names[0]: False, "onednn": False}) if names else None
 
 
 @dataclass(frozen=True)

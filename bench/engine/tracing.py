@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,6 @@ METHODS = (
     *(aten.t.default, aten.clone.default, aten.mm.default, aten.bmm.default, aten.sum.dim_IntList, aten.neg.default),
     *(aten.add.Tensor, aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.ne.Scalar, aten.tanh.default),
 )
-FRESH = (aten.mm.default, aten.upsample_nearest2d.default)  # they return memory of their own
 
 
 class Program:
@@ -31,20 +30,25 @@ class Program:
     """
 
     def __init__(
-        self, function: Callable[..., Any], arguments: Sequence[Any], compiled: bool = False, hoist: bool = False
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Any],
+        compiled: bool = False,
+        hoist: bool = False,
+        rewrites: Mapping[Any, Callable[..., Any]] | None = None,
     ) -> None:
         """Runs `function` once, on copies. Whatever it does in Python is frozen."""
         copies = tree_map_only(Tensor, torch.clone, tuple(arguments))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
-            module = make_fx(lambda *given: function(*given))(*copies)
+            module = make_fx(lambda *given: function(*given), rewrites)(*copies)
         self.given = threading.local()
         self.draws = [self._hoisted(node, index) for index, node in enumerate(_draws_of(module.graph) * hoist)]
         _drop_idle_views(module.graph)
         if not (compiled or copies[0].is_cuda):
             _reuse_memory(module.graph)
             _call_methods(module.graph)
-        module.recompile()
+        self.code = module.recompile().src
         # Called from Python, compiled CPU kernels keep the interpreter's lock, and threads would take turns.
         options: dict[str, Any] = {} if copies[0].is_cuda else {"cpp_wrapper": True}
         self.run = torch.compile(module, fullgraph=True, dynamic=False, options=options) if compiled else module.forward
@@ -79,7 +83,7 @@ class Program:
 class Programs(dict[Any, Program]):
     """Traced functions, kept for other cohorts of the same model, data and precision."""
 
-    def of(self, key: Any, function: Callable[..., Any], arguments: Sequence[Any], **options: bool) -> Program:
+    def of(self, key: Any, function: Callable[..., Any], arguments: Sequence[Any], **options: Any) -> Program:
         if key not in self:
             self[key] = Program(function, arguments, **options)
         return self[key]
@@ -145,7 +149,7 @@ def _reuse_memory(graph: Graph) -> None:
         owner = delta
         while len(owner.users) == 1 and _is_view(owner):
             owner = owner.args[0]
-        if len(owner.users) == 1 and owner.target in FRESH and delta.meta["val"].stride() == node.meta["val"].stride():
+        if len(owner.users) == 1 and _is_fresh(owner) and delta.meta["val"].stride() == node.meta["val"].stride():
             node.target = aten.gelu_backward.grad_input
             node.update_kwarg("grad_input", delta)
 
@@ -155,6 +159,15 @@ def _call_methods(graph: Graph) -> None:
     for node in graph.nodes:
         if node.target in METHODS and isinstance(node.args[0], Node):
             node.op, node.target = "call_method", node.target.overloadpacket.__name__
+
+
+def _is_fresh(node: Any) -> bool:
+    """Whether it returns memory of its own."""
+    return node.target in (
+        aten.mm.default,
+        aten.cat.default,
+        aten.upsample_nearest2d.default,
+    ) or "_linear_pointwise" in str(node.target)
 
 
 def _is_view(node: Node) -> bool:

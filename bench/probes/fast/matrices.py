@@ -28,7 +28,7 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None, plus: Tensor | Non
 
     It is fastest if `a` is contiguous, while `b` may as well be a transposed view.
     """
-    if not _pays(a, b):
+    if not pays(a, b):
         found = torch.mm(a, b.T) if bias is None else torch.addmm(bias, a, b.T)
         return found if plus is None else found + plus
     b = b if b.T.is_contiguous() else b.contiguous()  # with other strides, oneDNN takes a very slow route
@@ -43,7 +43,7 @@ def summed_outer(a: Tensor, b: Tensor) -> Tensor:
 
     oneDNN must copy one of the two into another layout, so it is given the smaller for that.
     """
-    if b.shape[1] < min(a.shape) and _pays(a.T, b.T):
+    if b.shape[1] < min(a.shape) and pays(a.T, b.T):
         return product(b.T, a.T).T
     return product(a.T, b.T)
 
@@ -67,7 +67,7 @@ class Linear(Function):
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`."""
-    if not (weight.dim() == 2 and _pays(input, weight)) or (bias is not None and bias.shape != weight.shape[:1]):
+    if not (weight.dim() == 2 and pays(input, weight)) or (bias is not None and bias.shape != weight.shape[:1]):
         return F.linear(input, weight, bias)
     return Linear.apply(input.flatten(0, -2), weight, bias).view(*input.shape[:-1], len(weight))
 
@@ -79,7 +79,7 @@ def addmm(linear: Callable[..., Tensor], input: Tensor, mat1: Tensor, mat2: Tens
     return linear(mat1, mat2.T, input)
 
 
-def _pays(a: Tensor, b: Tensor) -> bool:
+def pays(a: Tensor, b: Tensor) -> bool:
     if a.numel() * len(b) < LEAST_WORK or a.dim() < 2 or not (prefers_onednn() and torch.backends.mkldnn.enabled):
         return False
     plain = all(
