@@ -22,6 +22,7 @@ from bench.experiment.outcomes import (
 from bench.results.study_records import BaselinePath, Choice, Race
 
 RATIOS = {"ratio": "grad_l1", "ratio_l2": "grad_l2", "ratio_late": "grad_l1_late", "ratio_min": "grad_l1_min"}
+SPEEDUPS = {"speedup": False, "speedup_gradients": True}  # whether each counts gradient evaluations, and not steps
 
 
 def curves_of(choice: Choice | Race, seeds: Sequence[int]) -> list[Curve]:
@@ -31,14 +32,15 @@ def curves_of(choice: Choice | Race, seeds: Sequence[int]) -> list[Curve]:
 
 def seed_ratios(baseline: Sequence[Curve], challenger: Sequence[Curve]) -> dict[str, list[float]]:
     """Each outcome on each seed. Above 1, the challenger is ahead."""
-    found: dict[str, list[float]] = {name: [] for name in (*RATIOS, "speedup")}
+    found: dict[str, list[float]] = {name: [] for name in (*RATIOS, *SPEEDUPS)}
     for first, second in zip(baseline, challenger, strict=True):
         if first.diverged or second.diverged:
             pair = dict.fromkeys(RATIOS, defeat(first.diverged, second.diverged))
         else:
             top, bottom = outcomes_of(first), outcomes_of(second)
             pair = {name: quotient(top[key], bottom[key]) for name, key in RATIOS.items()}
-        for name, value in (pair | {"speedup": speedup(first, second)}).items():
+        pair |= {name: speedup(first, second, in_gradients) for name, in_gradients in SPEEDUPS.items()}
+        for name, value in pair.items():
             found[name].append(value)
     # Where the gradient was not measured, a defeat gives no ratio of gradients either.
     return {name: [math.nan] * len(values) if np.isnan(values).any() else values for name, values in found.items()}
@@ -75,7 +77,7 @@ def compare(baseline: Choice, challenger: Choice, seeds: Sequence[int]) -> dict[
     for name, values in seed_ratios(curves["baseline"], curves["challenger"]).items():
         interval = paired_interval(values)
         row[name] = interval.value
-        if name in ("ratio", "speedup"):
+        if name in ("ratio", *SPEEDUPS):
             row |= {f"{name}_low": interval.low, f"{name}_high": interval.high}
     bounds = set(map(speedup_bound, *curves.values())) - {""}
     row["speedup_bound"] = bounds.pop() if len(bounds) == 1 else ""
@@ -94,8 +96,11 @@ def path_curves(path: BaselinePath, steps: int) -> list[Curve]:
     return [Curve(metrics.rows_with_predictors(run["rows"], d=path["d"], steps=steps)) for run in path["runs"]]
 
 
-def predictions(path: BaselinePath, steps: int) -> dict[str, float]:
+def predictions(path: BaselinePath | None, steps: int) -> dict[str, float]:
     """Means over the tuning seeds, on each predictor's scale: at their start, and with the maxima along their paths."""
+    if not (path and path["runs"]):
+        columns = [metric.column for metric in (*metrics.predictors(), *metrics.costs())]
+        return dict.fromkeys([*columns, "predicted_path"], math.nan)
     curves = path_curves(path, steps)
     row = {}
     for metric in (*metrics.predictors(), *metrics.costs()):

@@ -13,6 +13,7 @@ from bench.results.study_records import StoredRun
 
 CONFIDENCE = 0.95
 DEFEAT = 2.0  # the factor by which a seed's defeat stands beyond the other seeds
+EVALUATIONS = "gradient_evaluations"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,18 @@ class Curve:
         if metric in self.each_step:
             return np.array(self.each_step[metric], dtype=float)
         return np.array([row.get(metric) for row in self.rows], dtype=float)
+
+    def by_step(self, metric: str) -> dict[float, float]:
+        """The metric's finite values, under the steps at which it has them."""
+        steps = self["step"].tolist() if metric in self.each_step else [row["step"] for row in self.rows]
+        return {step: value for step, value in zip(steps, self[metric].tolist(), strict=True) if math.isfinite(value)}
+
+    def evaluations(self, step: float) -> float:
+        """The gradients that training had evaluated by this step. Rows count them only if that is not one a step."""
+        if not self.by_step(EVALUATIONS):
+            return float(step)
+        counts = [row.get(EVALUATIONS) or row["step"] for row in self.rows]
+        return float(np.interp(step, [row["step"] for row in self.rows], counts))
 
     @property
     def learned(self) -> bool:
@@ -88,15 +101,16 @@ def steps_to_reach(curve: Curve, target: float, logarithmic: bool) -> float:
     return float(steps[index - 1] + share * (steps[index] - steps[index - 1]))
 
 
-def speedup(baseline: Curve, challenger: Curve) -> float:
-    """The baseline's steps over the challenger's, to reach the worse of their least losses.
+def speedup(baseline: Curve, challenger: Curve, in_gradients: bool = False) -> float:
+    """The baseline's steps, or gradient evaluations, over the challenger's, to reach the worse of their least losses.
 
     A run that diverges, or never improves on its start, is defeated.
     """
     if not (baseline.learned and challenger.learned):
         return defeat(not baseline.learned, not challenger.learned)
     least, target = sorted([baseline["loss"].min(), challenger["loss"].min()])
-    return quotient(*(steps_to_reach(curve, target, logarithmic=least >= 0) for curve in (baseline, challenger)))
+    steps = [(curve, steps_to_reach(curve, target, logarithmic=least >= 0)) for curve in (baseline, challenger)]
+    return quotient(*(curve.evaluations(step) if in_gradients else step for curve, step in steps))
 
 
 def speedup_bound(baseline: Curve, challenger: Curve) -> str:
@@ -130,6 +144,11 @@ def counted(ratios: Sequence[float]) -> list[float]:
     return np.clip(ratios, min(others) / DEFEAT, max(others) * DEFEAT).tolist()
 
 
+def t_reach(variance: Any, count: int) -> Any:
+    """Half the width of the t interval for the mean of `count` values with this sample variance."""
+    return special.stdtrit(count - 1, (1 + CONFIDENCE) / 2) * np.sqrt(variance) / math.sqrt(count)
+
+
 def paired_interval(ratios: Sequence[float]) -> Interval:
     """The geometric mean of the seeds' ratios as they are `counted`, with a t interval on their logarithms."""
     values = counted(ratios)
@@ -137,6 +156,6 @@ def paired_interval(ratios: Sequence[float]) -> Interval:
         return Interval(*[values[0]] * 3)
     logs = np.log(values)
     with np.errstate(over="ignore"):
-        factor = np.exp(special.stdtrit(len(logs) - 1, (1 + CONFIDENCE) / 2) * logs.std(ddof=1) / math.sqrt(len(logs)))
+        factor = np.exp(t_reach(logs.var(ddof=1), len(logs)))
     mean = math.exp(logs.mean())
     return Interval(mean, float(mean / factor), float(mean * factor))

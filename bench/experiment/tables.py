@@ -1,16 +1,21 @@
 """From the finished arms' records to the study's tables and verdict. It needs no run and no model."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
+from bench.experiment.budget import budget_rows
 from bench.experiment.claims import claims
 from bench.experiment.comparison import compare, curves_of, for_pair, path_curves, predictions, race, seed_rows
-from bench.experiment.outcomes import outcomes_of
+from bench.experiment.outcomes import EVALUATIONS, outcomes_of
+from bench.experiment.performance import performance_rows
 from bench.experiment.ranking import rank
 from bench.experiment.scoring import score_predictors
+from bench.experiment.standings import Standings, reported_measure, score_rows
 from bench.experiment.verdict import changed_verdicts, verdicts
 from bench.results.dials import pair_of
 from bench.results.faults import fault_of_arm
@@ -22,56 +27,116 @@ Rows = Iterator[tuple[str, Row]]  # each with the name of its table
 
 
 def tabulate(folder: StudyFolder) -> None:
-    """A condition enters the tables when all its arms are finished. verdict.json lists the others as `missing`.
+    """A condition enters the tables when each of its arms has finished or failed. verdict.json lists what is `missing`.
 
     An arm that a faulty release may have computed wrongly keeps its own rows, but is compared with no other.
     verdict.json lists it as `suspect`.
     """
     manifest = folder.manifest()
-    baseline, rules, seeds = (
-        manifest["baseline"],
-        manifest["protocol"]["rules"],
-        manifest["protocol"]["comparison_seeds"],
-    )
+    baseline, protocol = manifest["baseline"], manifest["protocol"]
     tables: dict[str, list[Row]] = defaultdict(list)
-    comparable, missing, suspect = [], [], []
+    ranked: dict[str, list[Standings]] = {rule: [] for rule in protocol["rules"]}
     for condition in manifest["conditions"]:
-        files = {optimizer: arm["record"] for optimizer, arm in condition["arms"].items()}
-        if absent := [optimizer for optimizer, file in files.items() if not folder.has_record(file)]:
-            missing += [{"condition": condition["name"], "optimizer": optimizer} for optimizer in absent]
+        arms = _Arms.read(folder, condition)
+        for table, row in arms.notices():
+            tables[table].append({"condition": condition["name"]} | row)
+        if arms.missing:
             continue
-        arms = {optimizer: folder.record(file) for optimizer, file in files.items()}
-        faults = {name: fault for name in arms if (fault := fault_of_arm(condition["config"], files[name], arms[name]))}
-        suspect += [{"condition": condition["name"], "optimizer": name, "fault": faults[name]} for name in faults]
-        path = arms[baseline]["path"]
-        labels = {"condition": condition["name"], "workload": condition["workload"], "basis": condition["basis"]}
-        labels["d"] = path["d"]
-        rows = [
-            row for name in arms for row in _arm_rows(labels | {"optimizer": name}, arms[name], seeds, name in faults)
-        ]
-        rows += _path_rows(condition, path)
-        if baseline not in faults:
-            comparable.append({optimizer: record for optimizer, record in arms.items() if optimizer not in faults})
-            rows += _comparisons(condition, labels, comparable[-1], manifest)
-        for table, row in rows:
+        standings = {rule: arms.standings(rule, protocol["comparison_seeds"]) for rule in ranked}
+        for table, row in _condition_rows(arms, standings.values(), manifest):
             tables[table].append(row)
-    tables["ranking"] = [row for rule in rules for row in rank(comparable, baseline, rule, seeds)]
+        for rule, (sound, _) in standings.items():
+            ranked[rule] += [sound] * (baseline in sound.entries)
+    confirming = len(protocol.get("confirming_seeds", ()))
+    tables["ranking"] = [row for conditions in ranked.values() for row in rank(conditions, baseline, confirming)]
     paper, control = _judged(tables.pop("paper", [])), _judged(tables["control"])
     tables["predictors"] = score_predictors(paper, _judged(tables["pairs"]))
-    verdict = verdicts(paper, control, rules)
+    verdict = verdicts(paper, control, protocol["rules"])
     tables["dials"], verdict["claims"] = _claims(tables, manifest)
+    verdict["judged"] |= bool(verdict["claims"])
+    verdict["headline"] = "validation" if "validation" in ranked else "loss"
+    verdict["equal_budgets"] = _equal_budgets(tables["results"])
+    verdict |= {name: tables.pop(name, []) for name in ("missing", "failed", "suspect")}
     folder.keep_earlier()
     folder.write_tables(tables)
-    folder.write_verdict(verdict | {"missing": missing, "suspect": suspect, "earlier": _earlier(folder, verdict)})
+    folder.write_verdict(verdict | {"earlier": _earlier(folder, verdict)})
+
+
+@dataclass(frozen=True)
+class _Arms:
+    """What a study's folder holds of one condition, by optimizer."""
+
+    condition: StoredCondition
+    records: dict[str, ArmRecord]
+    errors: dict[str, str]  # of those that failed, and so have no record
+    faults: dict[str, str]  # of those whose record is suspect
+    missing: list[str]
+
+    @classmethod
+    def read(cls, folder: StudyFolder, condition: StoredCondition) -> "_Arms":
+        files = {name: arm["record"] for name, arm in condition["arms"].items()}
+        absent = {name: folder.failure(file) for name, file in files.items() if not folder.has_record(file)}
+        errors = {name: error for name, error in absent.items() if error is not None}
+        if missing := [name for name in absent if name not in errors]:
+            return cls(condition, {}, errors, {}, missing)
+        records = {name: folder.record(file) for name, file in files.items() if name not in absent}
+        faults = {name: fault_of_arm(condition["config"], files[name], record) for name, record in records.items()}
+        return cls(condition, records, errors, {name: fault for name, fault in faults.items() if fault}, [])
+
+    def notices(self) -> Rows:
+        """The entries of the lists in verdict.json."""
+        yield from (("missing", {"optimizer": name}) for name in self.missing)
+        yield from (("failed", {"optimizer": name, "error": error}) for name, error in self.errors.items())
+        yield from (("suspect", {"optimizer": name, "fault": fault}) for name, fault in self.faults.items())
+
+    def standings(self, rule: str, seeds: Sequence[int]) -> tuple[Standings, Standings]:
+        """Those of the sound optimizers, with the failed ones, and those of the suspect."""
+        measure = reported_measure(self.condition, list(self.records.values()))
+        sound = {name: self.records.get(name) for name in self.condition["arms"] if name not in self.faults}
+        suspect = {name: self.records[name] for name in self.faults}
+        return (
+            Standings.of(self.condition, sound, rule, measure, seeds),
+            Standings.of(self.condition, suspect, rule, measure, seeds),
+        )
+
+
+def _condition_rows(arms: _Arms, standings: Iterable[tuple[Standings, Standings]], manifest: Row) -> Rows:
+    condition, baseline, seeds = arms.condition, manifest["baseline"], manifest["protocol"]["comparison_seeds"]
+    path = arms.records[baseline].get("path") if baseline in arms.records else None
+    name = {"condition": condition["name"]}
+    labels: Row = name | {"workload": condition["workload"], "basis": condition["basis"]}
+    for sound, suspect in standings:
+        scores = score_rows(sound, suspect, arms.errors)
+        yield from (("results", labels | {"unit": condition["unit"]} | row) for row in scores)
+        yield from (("budget", name | row) for row in budget_rows(condition, sound))
+        yield from (("performance", name | row) for row in performance_rows(sound))
+    labels["d"] = path["d"] if path else math.nan
+    for optimizer, record in arms.records.items():
+        yield from _arm_rows(labels | {"optimizer": optimizer}, record, seeds, optimizer in arms.faults)
+    if path:
+        yield from _path_rows(condition, path)
+    if baseline not in arms.faults:
+        comparable = {optimizer: record for optimizer, record in arms.records.items() if optimizer not in arms.faults}
+        yield from _comparisons(condition, labels, comparable, path, manifest)
+
+
+def _equal_budgets(results: Iterable[Row]) -> bool:
+    """Whether in each condition, all the optimizers that did not fail had the same number of trials."""
+    budgets = {(row["condition"], row["trials"]) for row in results if "trials" in row}
+    return len(budgets) == len({condition for condition, _ in budgets})
 
 
 def _claims(tables: Mapping[str, list[Row]], manifest: Row) -> tuple[list[Row], Row]:
     """A dial has no slope or verdict until all its conditions are in the tables: a part could say otherwise."""
-    present = {row["condition"] for row in tables["conditions"]}
+    pair = pair_of(manifest)
+    compared = [
+        row for row in (*tables["conditions"], *tables["pairs"]) if (row["baseline"], row["challenger"]) == pair
+    ]
+    present = {row["condition"] for row in compared if row["rule"] == "loss" and not math.isnan(row["d"])}
     unfinished = {each.get("dial") for each in manifest["conditions"] if each["name"] not in present}
-    if not (rows := [row for row in (*tables["conditions"], *tables["pairs"]) if row["dial"] not in unfinished]):
+    if not (rows := [row for row in compared if row["dial"] not in unfinished]):
         return [], {}
-    return claims(pd.DataFrame(rows), pd.DataFrame(tables["seeds"]), pair_of(manifest))
+    return claims(pd.DataFrame(rows), pd.DataFrame(tables["seeds"]), pair)
 
 
 def _judged(rows: list[Row]) -> pd.DataFrame:
@@ -92,7 +157,9 @@ def _earlier(folder: StudyFolder, verdict: Row) -> list[Row]:
     ]
 
 
-def _comparisons(condition: StoredCondition, labels: Row, arms: Mapping[str, ArmRecord], manifest: Row) -> Rows:
+def _comparisons(
+    condition: StoredCondition, labels: Row, arms: Mapping[str, ArmRecord], path: BaselinePath | None, manifest: Row
+) -> Rows:
     """Each optimizer against the baseline, the study's further pairs, and the two that the verdict judges."""
     baseline, protocol = manifest["baseline"], manifest["protocol"]
     about = labels | {"unit": condition["unit"], "judged": condition["judged"]}
@@ -100,10 +167,10 @@ def _comparisons(condition: StoredCondition, labels: Row, arms: Mapping[str, Arm
     about["dataset"] = condition.get("dataset") or condition["config"]["choices"].get("data", condition["workload"])
     about |= {"dial": condition.get("dial", ""), "dose": condition.get("dose", "")}
     about["extra"] = (condition.get("extra") or {}).get("coordinates", 0)
-    predicted = predictions(arms[baseline]["path"], condition["config"]["steps"])
+    predicted = predictions(path, condition["config"]["steps"])
     method = {optimizer: condition["arms"][optimizer]["method"] for optimizer in arms}
     named = {kind: optimizer for optimizer, kind in reversed(method.items())}
-    pairs = [("conditions", baseline, optimizer) for optimizer in arms if optimizer != baseline]
+    pairs = [("conditions", baseline, optimizer) for optimizer in arms if optimizer != baseline and baseline in arms]
     pairs += [("pairs", first, second) for first, second in manifest.get("pairs", ()) if arms.keys() >= {first, second}]
     for table, rival in (("paper", "sgd"), ("control", "adagrad_norm")):
         if rival in named and "adagrad" in named:
@@ -142,6 +209,7 @@ def _arm_rows(labels: Row, record: ArmRecord, seeds: Sequence[int], suspect: boo
             status = "suspect" if suspect else "diverged" if curve.diverged else "finished"
             about = {"variant": choice["variant"], "lr": choice["lr"], "status": status}
             yield "outcomes", labels | run | about | outcomes_of(curve) | {"folder": folder}
-            yield from (("curves", name | run | dict(row)) for row in curve.rows)
+            for row in curve.rows:
+                yield "curves", name | run | dict(row) | {EVALUATIONS: row.get(EVALUATIONS) or row["step"]}
     broken = {*record["broken_assumptions"], *(record["path"]["broken_assumptions"] if "path" in record else ())}
     yield from (("remarks", name | {"kind": "assumption", "text": text}) for text in sorted(broken))

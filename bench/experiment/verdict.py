@@ -1,5 +1,6 @@
 """verdict.json, and the comparisons that are shown beside it without a verdict."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bench.experiment import judge
+from bench.results.study import LEAST_WORKLOADS
 
 HYPOTHESES: dict[str, Callable[[pd.DataFrame, str], judge.Verdict]] = {"h1": judge.h1, "h2": judge.h2, "h3": judge.h3}
 OUTCOMES = ("ratio", "speedup")
@@ -16,8 +18,11 @@ OUTCOMES = ("ratio", "speedup")
 def verdicts(paper: pd.DataFrame, control: pd.DataFrame, rules: Sequence[str]) -> dict[str, Any]:
     """`paper` compares SGD with AdaGrad, and `control` AdaGrad-Norm with AdaGrad. The `loss` rule is the headline.
 
-    Holm's correction runs over every hypothesis, outcome and rule that gets a verdict.
+    Holm's correction runs over every hypothesis, outcome and rule that gets a verdict. The paper is about training, so
+    a study without the `loss` rule tests nothing. `judged` says whether any test had the workloads for a verdict.
     """
+    if "loss" not in rules:
+        paper, control = paper[:0], control[:0]
     tables = {"h1": paper, "h2": paper, "h3": control}
     tests = {
         (rule, name, outcome): HYPOTHESES[name](table[table["rule"] == rule], outcome)
@@ -30,7 +35,9 @@ def verdicts(paper: pd.DataFrame, control: pd.DataFrame, rules: Sequence[str]) -
         by_rule[rule].setdefault(name, {})[outcome] = {"verdict": found.verdict} | asdict(found)
     for rule in rules:
         by_rule[rule] |= _unjudged(paper[paper["rule"] == rule], control[control["rule"] == rule])
-    return {**{name: by_rule["loss"][name] for name in HYPOTHESES}, "rules": by_rule}
+    headline = by_rule.get("loss") or by_rule[rules[0]]
+    judged = any(test.workloads >= LEAST_WORKLOADS and not math.isnan(test.p) for test in tests.values())
+    return {**{name: headline[name] for name in HYPOTHESES}, "rules": by_rule, "judged": judged}
 
 
 def changed_verdicts(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[dict[str, str]]:

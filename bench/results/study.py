@@ -15,12 +15,14 @@ from bench.results.study_records import PROTOCOL_VERSION
 from bench.results.tables import read_table
 
 LEAST_WORKLOADS = 6  # with fewer, every verdict is inconclusive
-FIRST_WRITTEN = {"pairs": 3, "seeds": 3, "dials": 3}  # the protocol that brought each of the later tables
+# The protocol that brought each of the later tables.
+FIRST_WRITTEN = {"pairs": 3, "seeds": 3, "dials": 3, "results": 4, "budget": 4, "performance": 4}
 TEXT = (
     *("condition", "workload", "unit", "basis", "baseline", "challenger", "optimizer", "parameter", "text", "folder"),
     *(f"{key}{side}" for key in ("variant", "edge") for side in ("", "_baseline", "_challenger")),
-    *("chosen_by", "dataset", "dial", "dose", "speedup_bound", "defeat", "beats"),
+    *("chosen_by", "dataset", "dial", "dose", "speedup_bound", "defeat", "beats", "metric"),
 )
+MORE_TEXT = {"results": ("edges", "error", "packages")}  # other tables have numbers under these names
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,9 @@ class Study:
     pairs: pd.DataFrame
     seeds: pd.DataFrame
     dials: pd.DataFrame
+    results: pd.DataFrame  # details/scores.csv
+    budget: pd.DataFrame
+    performance: pd.DataFrame
 
     def comparing(self, baseline: str, challenger: str) -> pd.DataFrame:
         """The rows that compare these two optimizers: those of `conditions`, or else those of `pairs`."""
@@ -55,7 +60,10 @@ class Study:
     def path_runs(self, condition: str) -> list[Run]:
         """The baseline's runs with every probe, one for each tuning seed. They hold the vectors."""
         arms = {each["name"]: each["arms"] for each in self.manifest["conditions"]}[condition]
-        record = StudyFolder(self.folder).record(arms[self.manifest["baseline"]]["record"])
+        stored, name = StudyFolder(self.folder), arms[self.manifest["baseline"]]["record"]
+        if not stored.has_record(name):
+            raise InputError(f"{condition} has no such runs: its baseline has failed, or has not finished.")
+        record = stored.record(name)
         return [self.run(run["folder"]) for run in record["path"]["runs"]]
 
 
@@ -76,7 +84,7 @@ def load_study(folder: str | PathLike[str]) -> Study:
     tables = {
         name: pd.DataFrame(columns=columns.split())
         if version < FIRST_WRITTEN.get(name, 0)
-        else read_table(stored.path / file, TEXT)
+        else read_table(stored.path / file, (*TEXT, *MORE_TEXT.get(name, ())))
         for name, (file, columns) in TABLES.items()
     }
     return Study(stored.path, manifest, verdict, **tables)

@@ -20,13 +20,20 @@ REPORT_FIGURES, REPORT_TABLES = "figures", "tables"
 COMPARISON = (
     "workload basis d rule baseline challenger predicted noise_phi ratio ratio_low ratio_high speedup speedup_low "
     "speedup_high lr_baseline lr_challenger loss_baseline loss_challenger condition unit judged dataset dial dose "
-    "extra speedup_bound"
+    "extra speedup_bound speedup_gradients speedup_gradients_low speedup_gradients_high"
 )
 # Each table's file, and the columns that it has even when it has no row.
 TABLES = {
     "conditions": ("conditions.csv", COMPARISON),
     "outcomes": ("outcomes.csv", "condition workload basis d optimizer rule seed variant lr status grad_l1 loss"),
-    "ranking": ("ranking.csv", "rule rank optimizer"),
+    "ranking": ("ranking.csv", "rule rank optimizer by"),
+    "results": (
+        "details/scores.csv",
+        "condition workload unit basis rule optimizer metric higher mean sd seeds diverged status rank best tied lr "
+        "variant edges trials gradients_per_step error packages",
+    ),
+    "budget": ("details/budget.csv", "condition rule optimizer metric higher budget expected sd"),
+    "performance": ("details/performance.csv", "condition rule optimizer metric higher target cost factor"),
     "control": ("details/control.csv", COMPARISON),
     "pairs": ("details/pairs.csv", COMPARISON),
     "seeds": ("details/seeds.csv", "condition rule baseline challenger seed ratio speedup defeat"),
@@ -34,9 +41,13 @@ TABLES = {
     "predictors": ("details/predictors.csv", "rule outcome rank predictor error baseline challenger"),
     "tuning": (
         "details/tuning.csv",
-        "condition optimizer variant lr diverged loss drop gradient validation gated chosen_by confirmed",
+        "condition optimizer variant lr diverged loss drop gradient validation gated chosen_by confirmed number score "
+        "first_loss first_gradient first_validation first_score",
     ),
-    "curves": ("details/curves.csv", "condition optimizer rule seed step loss grad/l1 grad/l2 grad/phi"),
+    "curves": (
+        "details/curves.csv",
+        "condition optimizer rule seed step loss grad/l1 grad/l2 grad/phi gradient_evaluations",
+    ),
     "geometry": ("details/geometry.csv", "condition seed step"),
     "profiles": ("details/profiles.csv", "condition step vector rank value share"),
     "layers": ("details/layers.csv", "condition step parameter size grad sigma smoothness diagonal"),

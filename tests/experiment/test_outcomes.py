@@ -9,7 +9,6 @@ from bench.experiment import tuning
 from bench.experiment.comparison import compare, for_pair, predictions, seed_ratios
 from bench.experiment.design import Protocol
 from bench.experiment.outcomes import Curve, Interval, counted, outcomes_of, paired_interval, speedup, time_average
-from bench.experiment.ranking import rank
 from bench.experiment.tuning import Trial
 
 STEPS = np.array([0, 10, 40, 90, 160, 250])
@@ -267,26 +266,6 @@ def test_predictors_are_geometric_means_over_the_seeds_starts():
     found = predictions({"d": 4, "runs": [run(1), run(4)]}, 16)
     assert (found["predicted"], found["noise_phi"], found["grad_phi"]) == pytest.approx((6, 0.2, 0.4))
     assert for_pair(found, "adagrad_norm", "adagrad")["predicted"] == pytest.approx(6)
-
-
-def test_the_ranking_puts_an_outright_loser_last_but_not_one_who_lost_a_seed_and_takes_its_interval_over_seeds():
-    def condition(**rates):
-        choices = {name: {"loss": choice_of(*map(decaying, pair))} for name, pair in rates.items()}
-        return {n: {"choices": c, "seconds_per_step": 1, "trials": [], "tuning_runs": 0} for n, c in choices.items()}
-
-    conditions = [
-        condition(base=[0.01, 0.01], steady=[0.02, 0.02], brittle=[0.2, 0.2], lost=[0.2, 0.2]),
-        condition(base=[0.01, 0.01], steady=[0.08, 0.08], brittle=[0.2, -0.01], lost=[-1, -1]),
-    ]
-    rows = rank(conditions, "base", "loss", [0, 1])
-    assert [(row["optimizer"], row["defeats"]) for row in rows] == [
-        ("brittle", 1),
-        ("steady", 0),
-        ("base", 0),
-        ("lost", 1),
-    ]
-    assert rows[0]["speedup"] == pytest.approx((20 * 20 * 20 * 0.5) ** 0.25)
-    assert [rows[1][key] for key in ("speedup", "speedup_low", "speedup_high")] == pytest.approx([4, 4, 4])
 
 
 def test_the_speed_ups_target_is_a_least_loss_and_not_a_last_one():
