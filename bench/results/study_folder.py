@@ -142,6 +142,17 @@ class StudyFolder:
     def write_record(self, name: str, record: Mapping[str, Any]) -> None:
         write_json(self._record_path(name), record)
 
+    def failure(self, name: str) -> str | None:
+        """The error with which the last attempt at this record ended, if it did."""
+        path = self._record_path(f"{name}.failed")
+        return read_json(path)["error"] if path.exists() and not self.has_record(name) else None
+
+    def write_failure(self, name: str, error: str, traceback: str) -> None:
+        write_json(self._record_path(f"{name}.failed"), {"error": error, "traceback": traceback.splitlines()})
+
+    def forget_failure(self, name: str) -> None:
+        self._record_path(f"{name}.failed").unlink(missing_ok=True)
+
     def discard(self, families: Collection[str]) -> None:
         """Delete these families' records, then their runs."""
         for family in families:

@@ -21,6 +21,7 @@ PROTOCOL_CHANGES = {
         "four times the checkpoints. Run the study's command again to get these.",
         "Predictors are now scored on whole datasets that the fit left out.",
     ),
+    4: ("New comparisons measure the held-out scores at every checkpoint, unless the study says probes.test=ends.",),
 }
 PROTOCOL_VERSION = max(PROTOCOL_CHANGES)
 FIRST_PROTOCOL = 1  # its studies record no version
@@ -29,6 +30,7 @@ FIRST_PROTOCOL = 1  # its studies record no version
 class StoredArm(TypedDict):
     method: str | None  # which of the paper's methods it is, if any
     record: str  # the stem of its file in arms/
+    ranges: NotRequired[dict[str, dict[str, Any]]]  # from protocol 4 on: what its budget searches, by key
 
 
 class StoredCondition(TypedDict):
@@ -44,6 +46,11 @@ class StoredCondition(TypedDict):
     dial: NotRequired[str]
     dose: NotRequired[str]
     extra: NotRequired[dict[str, Any] | None]  # the keys of its extra coordinates
+    # From protocol 4 on:
+    line: NotRequired[str]  # the workload's name in the study's file
+    swept: NotRequired[dict[str, Any]]  # its value of each key that has a comma list
+    metric: NotRequired[dict[str, Any] | None]  # the name of the score that the study chose, and if higher is better
+    kind: NotRequired[str]  # of its data; "" for a Problem
 
 
 class StoredRun(TypedDict):
@@ -59,7 +66,8 @@ class Choice(TypedDict):
 
     variant: str | None
     lr: float | None
-    edge: str
+    edge: str  # of the step size: "low", "high" or ""
+    edges: NotRequired[str]  # of every tuned key: "optim.lr high, optim.weight_decay low"
     runs: list[StoredRun]
 
 
@@ -90,6 +98,8 @@ class ArmRecord(TypedDict):
     config: NotRequired[dict[str, Any]]
     trials: list[dict[str, Any]]
     tuning_runs: int
+    confirming_runs: NotRequired[int]  # those of them that are on the confirming seeds
+    packages: NotRequired[dict[str, str]]  # the version of each library that the optimizer comes from
     choices: dict[str, Choice]  # by tuning rule
     seconds_per_step: float | None
     broken_assumptions: list[str]
