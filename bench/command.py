@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from bench import signals
-from bench.errors import InputError
+from bench.errors import InputError, UnfinishedError
 
 SPELLINGS = {"‖": "||", "∇": "grad ", "√": "sqrt ", "−": "-", "–": "-", "×": "x", "≪": "<<", "≤": "<=", "≥": ">="}
 SPELLINGS |= {"≈": "~", "→": "->", "∞": "inf", "·": "*", "±": "+-", "\N{COMBINING TILDE}": "~", "λ": "lambda"}
@@ -48,7 +48,7 @@ def arguments(name: str, about: str | None, argv: Sequence[str], multirun: bool 
 
 
 def run(main: Callable[[Sequence[str]], object]) -> NoReturn:
-    """Exit with 0, with 2 after bad input, or with 128 plus the number of the signal that stopped the work."""
+    """Exit with 0, with 1 after a failure, with 2 after bad input, or with 128 plus the number of a signal."""
     signals.install()
     codecs.register_error("spelled", _spell)
     for stream in (sys.stdout, sys.stderr):  # on Windows, output to a file or a pipe is in a code page such as cp1252
@@ -56,9 +56,9 @@ def run(main: Callable[[Sequence[str]], object]) -> NoReturn:
             stream.reconfigure(errors="spelled")
     try:
         main(sys.argv[1:])
-    except InputError as error:
+    except (InputError, UnfinishedError) as error:
         print(f"Error: {' '.join(str(error).split())}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(2 if isinstance(error, InputError) else 1)
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error))):
             raise

@@ -20,7 +20,7 @@ from bench.config.settings import Machine, Output
 from bench.config.study_design import is_study_key, read_design
 from bench.config.study_file import DEFAULTS, study_path
 from bench.config.study_lines import WORDS
-from bench.errors import InputError
+from bench.errors import InputError, UnfinishedError
 from bench.experiment.design import Design, LocalLauncher
 from bench.launchers.slurm.script import SlurmLauncher, slurm_launcher
 from bench.report import write_report
@@ -67,7 +67,7 @@ def read_request(words: Sequence[str]) -> Request:
     given = single(words)
     own = {key: value for key, value in given.items() if not is_study_key(key)}
     for key in own:
-        if key.partition(".")[0] in ("seed", "seeds", "grid", "basis", "rule", "optim"):
+        if key.partition(".")[0] in ("seed", "seeds", "grid", "tuning", "basis", "rule", "optim"):
             raise InputError(f"A study has no key '{key}'.{suggestion(key, DEFAULTS)}")
     config = configure("study", own, also=[*DEFAULTS, *WORDS["workloads"]])
     launcher = read(LocalLauncher, config["launcher"], "launcher.")
@@ -109,7 +109,7 @@ def _run_here(request: Request) -> None:
     runner = StudyRunner(folder, design.protocol, request.output.machine)
     folder.require_own(design.name)
     choose_device(runner.machine.device)  # refused now, before anything is discarded
-    verify(design)
+    verify(design, strict=request.dry_run)
     if request.dry_run:
         missing = local.missing(design, runner, request.output.overwrite)
         print_estimate(design, estimate(missing, runner, request.launcher))
@@ -136,6 +136,8 @@ def _run_here(request: Request) -> None:
     terminal().print(f"Report: {report}")
     if logger:
         send(folder.path, logger, must_succeed=False)
+    if failures := [failure for assignment in assignments for failure in assignment.failures(runner)]:
+        raise UnfinishedError(failures)
 
 
 if __name__ == "__main__":

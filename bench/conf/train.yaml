@@ -10,6 +10,7 @@ defaults:
   - _self_
 
 steps: 1000  # 0 measures the start alone
+examples: null  # in place of steps: train on so many examples, whatever the batch size
 batch_size: 32  # or full: every step takes the whole training set
 seed: 0  # of the initial weights and of the batches
 sampling: replacement  # or shuffle

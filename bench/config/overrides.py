@@ -12,17 +12,19 @@ from typing import Any
 
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, Override, Transformer
+from hydra.core.override_parser.types import Glob, IntervalSweep, Override, Transformer
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
 from bench.config.checks import suggestion
-from bench.config.settings import CONF, Config
+from bench.config.settings import CONF, Config, with_item
 from bench.errors import InputError
+from bench.experiment.design import Range
 
 TEXT_KEYS = ("out", "study", "data.path", "data.root", "paths")  # paths, whose spaces, brackets and $ Hydra would parse
 SBATCH_GROUPS = ("launcher.options.", "launcher.report_options.")
 SBATCH_KEYS = (*SBATCH_GROUPS, "launcher.partition", "launcher.account")  # text too: END,FAIL or node[1-4]
+LINES = ("optimizers.", "workloads.")  # text as well: a line that is added to a study
 
 REPLACED = ("model", "data")  # by problem=custom
 EXTRA = "probes.extra"  # the user's own probes
@@ -37,15 +39,18 @@ class Axis:
     values: tuple[Any, ...]
 
 
-def parse(words: Sequence[str], sweeps: bool = True) -> list[Axis]:
-    """`+key` and `++key` mean `key`: whether a key may be new depends on its group, not on a sign."""
+def parse(words: Sequence[str], sweeps: bool = True, ranges: bool = False) -> list[Axis]:
+    """`+key` and `++key` mean `key`: whether a key may be new depends on its group, not on a sign.
+
+    With `ranges`, Hydra's `interval(a,b)` is one value, a Range.
+    """
     axes = {}
     for word in words:
         key, equals, text = word.partition("=")
         key = _folded(key.lstrip("+"))
         if not equals or not key or key.startswith("~"):
             raise InputError(f"Cannot read {word!r}: write key=value.")
-        axes[key] = Axis(key, _values(key, text, sweeps))
+        axes[key] = Axis(key, _values(key, text, sweeps, ranges))
     return list(axes.values())
 
 
@@ -72,6 +77,8 @@ def configure(name: str, chosen: dict[str, Any], also: Sequence[str] = ()) -> Co
     """
     config = copy.deepcopy(_composed(name))
     chosen = dict(chosen)
+    if "examples" in config and chosen.get("examples") is not None and "steps" in chosen:
+        raise InputError("examples takes the place of steps. Leave one of them out.")
     if "problem" in config and _choice("problem", chosen.get("problem", "none")) != "none":
         if both := [key for key in chosen if key.partition(".")[0] in REPLACED]:
             raise InputError(f"problem=custom takes the place of model and data. Leave out {both[0]}, or problem.")
@@ -99,15 +106,15 @@ def _leave_preparation_to_the_model(config: Config, chosen: dict[str, Any]) -> N
 
 
 def _folded(key: str) -> str:
-    """In lower case, but for what may be an argument of the user's own code."""
-    own = re.fullmatch(rf"(model|problem|optim|{EXTRA}\.[^.]+)(\..+)", key, re.IGNORECASE)
+    """In lower case, but for what may be an argument of the user's own code, or a name in a study."""
+    own = re.fullmatch(rf"(model|problem|optim|optimizers|workloads|{EXTRA}\.[^.]+)(\..+)", key, re.IGNORECASE)
     if not own or key.lower() == "optim.lr" or own[2].lower() == "._target_":
         return key.lower()
     return own[1].lower() + own[2]
 
 
-def _values(key: str, text: str, sweeps: bool) -> tuple[Any, ...]:
-    verbatim = key.startswith(SBATCH_KEYS) or (key == "launcher.setup" and not text.startswith("["))
+def _values(key: str, text: str, sweeps: bool, ranges: bool) -> tuple[Any, ...]:
+    verbatim = key.startswith((*SBATCH_KEYS, *LINES)) or (key == "launcher.setup" and not text.startswith("["))
     if (verbatim or {key, key.partition(".")[0]} & set(TEXT_KEYS)) and not text.startswith(("'", '"')):
         several = sweeps and key.startswith("data.") and not Path(text).expanduser().exists()
         return tuple(None if part == "null" else part for part in (text.split(",") if several else [text]))
@@ -115,6 +122,8 @@ def _values(key: str, text: str, sweeps: bool) -> tuple[Any, ...]:
         override: Override = OverridesParser.create().parse_override(f"key={text}")
         if not override.is_sweep_override():
             return (Override._convert_value(override.value()),)  # type: ignore[arg-type]
+        if ranges and isinstance(interval := override.value(), IntervalSweep):
+            return (_range(f"{key}={text}", interval, whole=key == "warmup"),)
         if not override.is_discrete_sweep() or isinstance(override.value(), Glob):
             raise InputError(f"Cannot sweep over {key}={text}: list the values, as in a,b, or give a range(0,3).")
         if not sweeps:
@@ -125,9 +134,20 @@ def _values(key: str, text: str, sweeps: bool) -> tuple[Any, ...]:
         values = map(Override._convert_value, first)
         return tuple({repr(value): value for value in values}.values())
     except HydraException as error:
+        if ranges and text.startswith("[") and "interval(" in text:
+            raise InputError(f"Give an item of a list its range by its index: {key}.0=interval(a,b).") from error
         raise InputError(
             f"Cannot read {key}={text}. Put text with special characters in quotes: \"{key}='...'\"."
         ) from error
+
+
+def _range(word: str, interval: IntervalSweep, whole: bool) -> Range:
+    low, high, log = interval.start, interval.end, "log" in interval.tags
+    if interval.tags - {"log"}:
+        raise InputError(f"In {word}, the only tag is log.")
+    if not (-math.inf < low < high < math.inf) or (log and low <= 0):
+        raise InputError(f"In {word}, the ends must be finite and rise{', from above 0' * log}.")
+    return Range(low, high, log, whole or isinstance(low, int))
 
 
 def _choice(group: str, value: Any) -> str:
@@ -148,8 +168,13 @@ def _composed(name: str) -> Config:
 
 def _assign(config: Config, key: str, value: Any, also: Sequence[str]) -> None:
     group, _, rest = key.partition(".")
+    name, _, index = rest.partition(".")
+    if index.isdecimal() and isinstance(config.get(group), dict) and not isinstance(config[group].get(name), dict):
+        if not isinstance(held := config[group].get(name), list) or int(index) >= len(held):
+            raise InputError(f"{key} is no item of a list. Give the whole list first, as in {group}.{name}=[0.9,0.99].")
+        config[group] = with_item(config[group], [name, index], value)
     # A plug-in's arguments are checked against its signature, and an sbatch option by sbatch.
-    if (rest and config["choices"].get(group) == "custom") or (group in config and is_extra(key)):
+    elif (rest and config["choices"].get(group) == "custom") or (group in config and is_extra(key)):
         _merge(config, key.split("."), value)
     elif key.startswith(SBATCH_GROUPS) and "options" in config.get("launcher", {}):
         kind, _, option = rest.partition(".")

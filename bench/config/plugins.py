@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, get_args, get_type_hints
 from bench import signals
 from bench.config.checks import suggestion, typed
 from bench.config.settings import Part
-from bench.config.sources import module_in
+from bench.config.sources import OPTIONAL, module_in
 from bench.errors import InputError
 
 if TYPE_CHECKING:
@@ -42,6 +42,10 @@ def resolve(group: str, target: str) -> Callable[..., Any]:
     try:
         found = getattr(import_module(module), name)
     except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in OPTIONAL:
+            raise InputError(
+                f"{target} needs {error.name}. Install it, or all of the leaderboard's: pip install '.[optimizers]'"
+            ) from error
         raise InputError(
             f"Cannot load {group}._target_={target}: {error}. Give module.name, importable from this folder."
         ) from error
@@ -201,6 +205,11 @@ def _object(name: str) -> Callable[..., Any] | None:
     except (ImportError, AttributeError, ValueError):
         return None
     return found if callable(found) else None
+
+
+def require_arguments(group: str, part: Part, positional: int) -> None:
+    """Refuse a target that cannot be loaded, or that does not take the part's options."""
+    _checked_options(group, part, positional)
 
 
 def _checked_options(group: str, part: Part, positional: int) -> dict[str, Any]:

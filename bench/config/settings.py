@@ -3,7 +3,8 @@
 import hashlib
 import json
 import math
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -33,6 +34,16 @@ def member_identity(family: str, seed: int, lr: float | None) -> str:
 
 def is_builtin(target: str) -> bool:
     return target.startswith("bench.")
+
+
+def with_item(held: Any, path: Sequence[str], value: Any) -> Any:
+    """A copy of nested dicts and lists, with one item replaced. An item of a list goes by its index."""
+    if not path:
+        return value
+    key, *rest = path
+    if not isinstance(held, list):
+        return {**held, key: with_item(held.get(key), rest, value)}
+    return [with_item(item, rest, value) if index == int(key) else item for index, item in enumerate(held)]
 
 
 @dataclass(frozen=True)
@@ -195,8 +206,27 @@ class Settings:
         lr = typed(
             "optim.lr", config["optim"]["lr"], PositiveFloat | None if names["optim"] == "custom" else PositiveFloat
         )
+        if config.get("examples") is not None:
+            examples, size = typed("examples", config["examples"], PositiveInt), config["batch_size"]
+            require(size != "full", "batch_size", size, "a number beside examples")
+            config = config | {"steps": math.ceil(examples / typed("batch_size", size, PositiveInt))}
         noise, probes = read(Injection, config["noise"], "noise."), Probing.of(config["probes"])
         return read(cls, config, lr=lr, schedule=read(Schedule, config), probes=probes, noise=noise, **parts)
+
+    def having(self, values: Mapping[str, float]) -> "Settings":
+        """With these numbers for keys of the optimizer and the schedule, such as optim.betas.0 or warmup."""
+        config = {"optim": self.optim.options | {"lr": self.lr}, **asdict(self.schedule)}
+        for key, value in values.items():
+            config = with_item(config, key.split("."), value)
+        options = config.pop("optim")
+        lr = options.pop("lr")
+        return replace(self, lr=lr, optim=replace(self.optim, options=options), schedule=Schedule(**config))
+
+    def words(self, keys: Iterable[str]) -> list[str]:
+        """Such keys as a command line would set them. One item of a list stands for the whole list."""
+        held = {f"optim.{name}": value for name, value in self.optim.options.items()} | asdict(self.schedule)
+        names = dict.fromkeys(".".join(key.split(".")[:2]) for key in keys)
+        return [f"{name}={held[name]}".replace(" ", "").replace("'", "") for name in names]
 
     @property
     def parts(self) -> dict[str, Part]:

@@ -18,15 +18,26 @@ import bench.builtin  # noqa: F401  (in a checkout, it adds the folders of our o
 from bench.config.settings import digest
 
 FOUNDATIONS = ("torch", "numpy")  # every run rests on these alike
+OPTIONAL = ("pytorch_optimizer", "prodigyopt", "schedulefree")  # the extra `optimizers`
 _distributions = cache(packages_distributions)
 
 
-@cache  # for the whole process, which goes on running the code that it imported first
 def source_fingerprint(*modules: str) -> str:
     """Changes when one of these modules does, or a module of the user's that they import, however indirectly.
 
     An installed library counts by its version and its list of file checksums.
     """
+    return digest(_sources(*modules))
+
+
+def libraries_of(module: str) -> dict[str, str]:
+    """The version of each installed library that the module's fingerprint covers."""
+    tops = {name.partition(".")[0] for name in _sources(module) if _is_installed(name, _file_of(name))}
+    return {name: distribution(name).version for top in sorted(tops) for name in _distributions().get(top, [])}
+
+
+@cache  # for the whole process, which goes on running the code that it imported first
+def _sources(*modules: str) -> dict[str, str]:
     pending, sources = list(modules), {}
     roots = {name.partition(".")[0] for name in pending}
     while pending:
@@ -35,7 +46,7 @@ def source_fingerprint(*modules: str) -> str:
         top = name.partition(".")[0]
         if top in sys.stdlib_module_names and path.is_relative_to(sys.base_prefix):
             continue
-        if {"site-packages", "dist-packages"} & set(path.parts) and top != "bench":
+        if _is_installed(name, path):
             if top in roots:
                 sources[name] = digest([_checksum(path), _installed(top)])
             elif top not in FOUNDATIONS:
@@ -43,7 +54,11 @@ def source_fingerprint(*modules: str) -> str:
         elif top != "bench" or name.startswith("bench.builtin."):
             sources[name] = _checksum(path)
             pending += _imports(name, path) if path.suffix == ".py" else []
-    return digest(sources)
+    return sources
+
+
+def _is_installed(name: str, path: Path | None) -> bool:
+    return bool(path and {"site-packages", "dist-packages"} & set(path.parts)) and name.partition(".")[0] != "bench"
 
 
 def definitions_fingerprint(module: str) -> str | None:
@@ -99,7 +114,7 @@ def _find(name: str) -> tuple[str | None, list[str]]:
 
 
 def _imports(name: str, path: Path) -> Iterator[str]:
-    """Of our own modules, only the relative imports count."""
+    """Of our own modules, only the relative imports count, and those of other people's optimizers."""
     package, ours = name if path.stem == "__init__" else name.rpartition(".")[0], name.startswith("bench.")
     yield package
     try:
@@ -109,7 +124,7 @@ def _imports(name: str, path: Path) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import) and not ours:
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and (package if node.level else not ours):
+        elif isinstance(node, ast.ImportFrom) and (package if node.level else not ours or node.module in OPTIONAL):
             module = resolve_name("." * node.level + (node.module or ""), package)
             yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
         elif isinstance(node, ast.Call) and node.args and not ours and _is_import(node.func):

@@ -6,9 +6,9 @@ from dataclasses import fields, replace
 from bench.config.checks import read, require, suggestion, typed
 from bench.config.overrides import Axis, combinations, configure
 from bench.config.settings import Settings
-from bench.config.study_lines import Keys, swept, within
+from bench.config.study_lines import LENGTH, Keys, swept, within
 from bench.errors import InputError
-from bench.experiment.design import Arm, Extra
+from bench.experiment.design import STEP_SIZE, Arm, Extra, Range
 
 
 def arms_of(place: str, keys: Keys, optimizers: Mapping[str, Sequence[Axis]]) -> tuple[Arm, ...]:
@@ -50,23 +50,35 @@ def _with_extra(arm: Arm, keys: Keys) -> Arm:
 
 def _arm(workload: str, name: str, keys: Keys, axes: Sequence[Axis]) -> Arm:
     values = {axis.key: axis.values for axis in axes}
-    axes = [axis for axis in axes if axis.key not in ("optim.lr", "tune")]
+    ranges = {axis.key: axis.values[0] for axis in axes if isinstance(axis.values[0], Range)}
+    axes = [Axis(a.key, (ranges[a.key].at(0),)) if a.key in ranges else a for a in axes if a.key != "tune"]
+    axes = [axis for axis in axes if axis.key != STEP_SIZE]
     with within(f"optimizers, {name}"):
         if "optim" not in values:
             raise InputError("say which one, as in optim=adam.")
         if "tune" in values and ("optim.lr" in values or len(values["tune"]) > 1):
             raise InputError("give tune one value, and leave it out beside optim.lr, which fixes the step sizes.")
         tuned = typed("tune", values.get("tune", [True])[0], bool)
+        for key in ranges.keys() - {"warmup", "floor", "clip"}:
+            if not key.startswith("optim.") or key == "optim._target_":
+                raise InputError(f"{key} takes no number, so it can have no range.")
         if not tuned and len(values["optim"]) > 1:
             raise InputError("tune=false keeps one optimizer's default step size. Give each a line of its own.")
     with within(f"{workload}, with {name}"):
         variants = {swept("", axes, own): _settings(keys | own) for own in combinations(axes)}
         first = keys | next(combinations(axes))
-        rates = tuple(_settings(first | {"optim.lr": lr}).lr for lr in values.get("optim.lr", ()))
-    return Arm(name, variants, rates or (None if tuned else (_settings(first).lr,)))
+        for place in (0, 1) if ranges else ():
+            _settings(first | {key: own.at(place) for key, own in ranges.items()})
+        listed = () if STEP_SIZE in ranges else values.get(STEP_SIZE, ())
+        rates = tuple(_settings(first | {STEP_SIZE: lr}).lr for lr in listed)
+    fixed = rates or (None if tuned else (_settings(first).lr,))
+    return Arm(name, variants, fixed, ranges=ranges, test_curves="probes.test" not in keys)
 
 
 def _settings(keys: Keys) -> Settings:
+    """Of `steps` and `examples`, the one that came later counts."""
+    earlier = [key for key in keys if key in LENGTH][:-1]
+    keys = {"probes.test": "ends"} | {key: value for key, value in keys.items() if key not in earlier}
     settings = Settings.of(configure("train", keys))
     require(settings.steps > 0, "steps", settings.steps, "positive in a study")
     return settings

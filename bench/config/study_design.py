@@ -1,7 +1,7 @@
 """Expand a study file's lines into a Design. Whatever is wrong with them is found here, before anything trains."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +13,11 @@ from bench.config.study_arms import arms_of
 from bench.config.study_file import is_file_key, listed
 from bench.config.study_lines import WORDS, Keys, axes_of, one_of, swept, within
 from bench.errors import InputError
-from bench.experiment.design import Condition, Design, Protocol
+from bench.experiment.design import Condition, Design, Protocol, Range, Score
 
 MAX_ARMS = 10_000
-PROBES = {"probes.count": 16, "probes.spacing": "early", "probes.curvature_count": 2, "probes.test": "ends"}
+PROBES = {"probes.count": 16, "probes.spacing": "early", "probes.curvature_count": 2}
+HIGHER = {"accuracy": True, "loss": False, "mae": False}  # our own scores, and whether more is better
 VALIDATION = 0.1  # of the training set, held out for the validation rule
 
 
@@ -48,11 +49,10 @@ def is_study_key(key: str) -> bool:
 
 def read_design(path: Path, overrides: Keys) -> Design:
     """`overrides` replace the file's own keys. Those of a workload apply to every workload that has them."""
-    content = study_file.load(path) | {key: value for key, value in overrides.items() if is_file_key(key)}
+    content = study_file.updated(study_file.load(path), {k: v for k, v in overrides.items() if is_file_key(k)})
     everywhere = {key: value for key, value in overrides.items() if not is_file_key(key)}
     protocol = study_file.protocol_of(content)
-    optimizers = {name: axes_of("optimizers", name, line) for name, line in _lines(content, "optimizers").items()}
-    require(len(optimizers) >= 2, "optimizers", list(optimizers), "at least two")
+    optimizers = _optimizers(content, protocol)
     usual = "sgd" if "sgd" in optimizers else next(iter(optimizers))
     baseline = one_of("baseline", content["baseline"] or usual, optimizers)
     pairs = _pairs(content, optimizers)
@@ -60,6 +60,7 @@ def read_design(path: Path, overrides: Keys) -> Design:
     only = [one_of("only", name, [*lines, *dials]) for name in listed(content["only"])]
     dials = {name: dials[name] for name in [name for name in only if name in dials] or dials}
     settings, datasets = _settings_of(content, dials, lines, everywhere), _datasets(content, lines)
+    metrics = _metrics(content, lines)
     paths = {
         one_of("paths", k.partition(".")[2], choices("data")): v for k, v in content.items() if k.startswith("paths.")
     }
@@ -71,10 +72,16 @@ def read_design(path: Path, overrides: Keys) -> Design:
                 for key in setting.keys.keys() & workload.swept:
                     raise InputError(f"the dial sets {key}, which the workload sweeps too. Leave it to one of them.")
                 keys = _with_data(workload.keys | setting.keys, paths, protocol)
-            arms = arms_of(place, keys, optimizers)
+            arms = tuple(replace(arm, metric=metrics.get(workload.line)) for arm in arms_of(place, keys, optimizers))
             data, judged = arms[0].settings.data, workload.judged and not setting.dial
             dataset = datasets.get(workload.line, data.name if data else workload.line)
-            about = dataset, setting.dial, setting.dose
+            about = (
+                dataset,
+                setting.dial,
+                setting.dose,
+                workload.line,
+                {key: keys[key] for key in workload.swept if key in keys},
+            )
             name = workload.unit if setting.dial else workload.name  # a dial has a slope for each dimension
             # An override such as steps=100 can turn a repeat into the very workload that it repeats.
             if workload.judged or setting.dial or all(arms != earlier.arms for earlier in conditions):
@@ -87,6 +94,30 @@ def read_design(path: Path, overrides: Keys) -> Design:
         _require_distinct_doses(conditions)
         pairs += [pair for pair in _papers_pair(conditions) if pair[0] != baseline and pair not in pairs]
     return Design(path.stem, tuple(conditions), baseline, protocol, tuple(pairs))
+
+
+def _optimizers(content: Keys, protocol: Protocol) -> dict[str, list[Axis]]:
+    optimizers = {name: axes_of("optimizers", name, line) for name, line in _lines(content, "optimizers").items()}
+    wanted = "at least two. To add one to those of a study that this one extends, write optimizers.NAME: LINE"
+    require(len(optimizers) >= 2, "optimizers", list(optimizers), wanted)
+    for name, axes in optimizers.items():
+        if not protocol.budget and (ranged := [axis.key for axis in axes if isinstance(axis.values[0], Range)]):
+            raise InputError(f"In optimizers, {name}: the range of {ranged[0]} needs tuning: {{budget: N}}.")
+    return optimizers
+
+
+def _metrics(content: Keys, lines: Collection[str]) -> dict[str, Score]:
+    """By workload, for those that name one."""
+    if (given := content["metric"]) is None:
+        return {}
+    found = {}
+    for line, text in given.items() if isinstance(given, dict) else dict.fromkeys(lines, given).items():
+        way, _, name = typed("metric", text, str).rpartition(":")
+        name = name.removeprefix("test/")
+        higher = {"max": True, "min": False}.get(way.lower()) if way else HIGHER.get(name)
+        require(higher is not None, "metric", text, f"{', '.join(HIGHER)}, or your own score as max:NAME or min:NAME")
+        found[one_of("metric", line, lines)] = Score(name, bool(higher))
+    return found
 
 
 def _pairs(content: Keys, optimizers: Collection[str]) -> list[tuple[str, str]]:

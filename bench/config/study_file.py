@@ -10,8 +10,9 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import Field, PositiveInt
 
 from bench.config.checks import require, suggestion, typed
-from bench.config.overrides import choices
+from bench.config.overrides import LINES, choices
 from bench.config.settings import CONF, Share
+from bench.config.study_lines import one_of
 from bench.errors import InputError
 from bench.experiment.design import FIRST_TUNING_SEED, Protocol, TuningRule
 
@@ -26,7 +27,10 @@ DEFAULTS: dict[str, Any] = {
     "seeds.compare": 5,
     "seeds.tune_from": FIRST_TUNING_SEED,
     "rules": ["loss", "gradient"],
+    "loss_rule": True,
     "gradient_rule": True,
+    "tuning.budget": None,
+    "metric": None,
     "race": None,
     "pairs": {},
     "datasets": {},
@@ -47,6 +51,7 @@ NUMBERS = {
     "grid.limit": Annotated[int, Field(le=100)],
     "grid.gate": Share,
     "race": PositiveInt | None,
+    "tuning.budget": Annotated[int, Field(ge=2, le=1000)] | None,
 }
 
 
@@ -62,7 +67,7 @@ def study_path(study: str) -> Path:
 
 
 def is_file_key(key: str) -> bool:
-    return key in DEFAULTS or key.startswith("paths.")
+    return key in DEFAULTS or key.startswith(("paths.", *LINES))
 
 
 def listed(value: Any) -> list[Any]:
@@ -82,25 +87,43 @@ def load(path: Path, seen: tuple[Path, ...] = ()) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold keys such as workloads and optimizers.")
     flat: dict[str, Any] = {}
-    for key, value in ((str(key).lower(), value) for key, value in content.items()):
-        nested = key in ("seeds", "grid", "paths") and isinstance(value, dict)
+    for written, value in content.items():
+        group, dot, name = str(written).partition(".")
+        key = group.lower() + dot + (name if f"{group.lower()}." in LINES else name.lower())
+        nested = key in ("seeds", "grid", "tuning", "paths") and isinstance(value, dict)
         flat |= {f"{key}.{inner}".lower(): item for inner, item in value.items()} if nested else {key: value}
     base = flat.pop("extends", None)
     for key in flat:
         if not is_file_key(key):
             raise InputError(f"Unknown key '{key}' in {path}.{suggestion(key, [*DEFAULTS, 'paths', 'extends'])}")
     if base is None:
-        return DEFAULTS | flat
+        return updated(DEFAULTS, flat)
     parent = study_path(str(base) if str(base).lower() in choices("study") else str(path.parent / str(base))).resolve()
     require(parent not in seen, "extends", base, "a study that does not extend this one")
-    return load(parent, (*seen, parent)) | flat
+    return updated(load(parent, (*seen, parent)), flat)
+
+
+def updated(content: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
+    """With these keys. `optimizers.NAME` or `workloads.NAME` adds or replaces one line, and as null removes it."""
+    merged = dict(content) | {key: value for key, value in keys.items() if not key.startswith(LINES)}
+    for key in filter(lambda key: key.startswith(LINES), keys):
+        kind, _, name = key.partition(".")
+        lines = {str(known): line for known, line in typed(kind, merged[kind], dict).items()}
+        if keys[key] is None:
+            del lines[one_of(kind, name, lines)]
+        merged[kind] = lines if keys[key] is None else lines | {name: keys[key]}
+    return merged
 
 
 def protocol_of(content: Mapping[str, Any]) -> Protocol:
-    tune, confirm, first, compare, size, limit, gate, race = (typed(k, content[k], kind) for k, kind in NUMBERS.items())
+    numbers = (typed(key, content[key], kind) for key, kind in NUMBERS.items())
+    tune, confirm, first, compare, size, limit, gate, race, budget = numbers
     require(size <= limit, "grid.limit", limit, "at least grid.size")
     rules = dict.fromkeys(typed("rules", rule, TuningRule) for rule in ("loss", "gradient", *listed(content["rules"])))
-    if not typed("gradient_rule", content["gradient_rule"], bool):
-        del rules["gradient"]
+    for rule in ("loss", "gradient"):
+        if not typed(f"{rule}_rule", content[f"{rule}_rule"], bool):
+            del rules[rule]
+    if "loss" not in rules and ("validation" not in rules or race or content["dials"]):
+        raise InputError("loss_rule=false needs rules: [validation], and a study without dials or a race.")
     seeds = tuple(range(first, first + tune + confirm))
-    return Protocol(seeds[:tune], tuple(range(compare)), tuple(rules), size, limit, gate, seeds[tune:], race)
+    return Protocol(seeds[:tune], tuple(range(compare)), tuple(rules), size, limit, gate, seeds[tune:], race, budget)

@@ -12,7 +12,8 @@ from bench.errors import InputError
 
 SCHEDULE = ("schedule", "warmup", "floor", "clip")
 # Each kind of line may set only its own keys: a pair of runs must differ in nothing but the optimizer.
-WORKLOAD = (*REPLACED, "problem", "steps", "batch_size", "sampling", "precision", "probes", "noise", *SCHEDULE)
+LENGTH = ("steps", "examples")  # two ways to say one thing
+WORKLOAD = (*REPLACED, "problem", *LENGTH, "batch_size", "sampling", "precision", "probes", "noise", *SCHEDULE)
 WORDS = {
     "workloads": WORKLOAD,
     "dials": (*WORKLOAD, "basis", "optim", "extra", "only"),
@@ -32,20 +33,28 @@ def within(place: str) -> Iterator[None]:
 
 def axes_of(kind: str, name: str, line: Any) -> list[Axis]:
     with within(f"{kind}, {name}"):
-        axes = parse(_words(typed("the line", line, str)))
+        axes = parse(_words(typed("the line", line, str)), ranges=kind == "optimizers")
         for axis in axes:
             if (word := axis.key.partition(".")[0]) not in WORDS[kind]:
                 hint = suggestion(word, WORDS[kind]) or f" Its keys are {', '.join(WORDS[kind])}."
                 raise InputError(f"'{axis.key}' cannot be set here.{hint}")
+        if {axis.key for axis in axes} >= set(LENGTH):
+            raise InputError("examples takes the place of steps. Leave one of them out.")
     return axes
 
 
 def _words(line: str) -> list[str]:
-    """As a shell would split it. On Windows a backslash is part of a path, and escapes nothing."""
+    """As a shell would split it. On Windows a backslash is part of a path, and escapes nothing.
+
+    A space after a comma, as in interval(0.8, 0.99), ends no word.
+    """
     words = shlex.shlex(line, posix=True)
     words.whitespace_split, words.commenters = True, ""
     words.escape = "" if machine.SYSTEM == "win32" else "\\"
-    return list(words)
+    found: list[str] = []
+    for word in words:
+        found.append(found.pop() + word if found and found[-1].endswith(",") and "=" not in word else word)
+    return found
 
 
 def swept(name: str, axes: Sequence[Axis], keys: Keys, without: str = "") -> str:

@@ -14,7 +14,7 @@ from bench.config.checks import typed
 from bench.config.identity import family
 from bench.config.plugins import load_data
 from bench.config.settings import Injection, Part, Probing, Settings
-from bench.engine.assembly import CPU, PLAIN, build_task, first_step_of, name_of, noisy_coordinates, within_limits
+from bench.engine.assembly import CPU, PLAIN, SGD, build_task, first_step_of, name_of, noisy_coordinates, within_limits
 from bench.engine.basis import Start
 from bench.engine.remarks import notes_on
 from bench.engine.route import ShortcutError
@@ -47,6 +47,22 @@ def check(settings: Settings) -> None:
     dimension = _check_first_step(settings, code)
     if noise.kappa:
         noisy_coordinates(noise, dimension)
+
+
+def check_scores(settings: Settings, validation: bool, score: str | None) -> None:
+    """Refuse a workload that lacks the validation set, or the held-out score, that a study goes by."""
+    if not (validation and settings.problem) and score in (None, "loss"):
+        return
+    task = build_task(replace(settings, basis=PLAIN, noise=Injection(), optim=SGD, lr=1.0))
+    if validation and "validation" not in task.held_out:
+        raise InputError(f"The validation rule needs a validation set, and {name_of(settings)} gives none.")
+    if score in (None, "loss"):
+        return
+    with own_randomness(CPU), torch.no_grad(), first_step_of(name_of(settings), on_a_cpu=True):
+        scores = task.problem.scores if task.held_out else None
+        names = dict.fromkeys(["loss", *(scores(task.model.eval(), task.batches.at(0)) if scores else ())])
+        if score not in names:
+            raise InputError(f"metric={score}, but the held-out scores of {name_of(settings)} are: {', '.join(names)}.")
 
 
 def _check_source(settings: Settings) -> None:

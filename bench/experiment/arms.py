@@ -1,24 +1,27 @@
 """Take one arm through tuning, comparison and, for the baseline, the geometry of its path."""
 
 import math
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
-from bench import __version__
+from bench import __version__, signals
 from bench.config.identity import family
 from bench.config.settings import Machine, Probing, Settings, digest
+from bench.config.sources import libraries_of
 from bench.engine.assembly import SGD
 from bench.engine.execution import execute
-from bench.engine.optimizers import FALLBACK_LR, usual_lr
 from bench.engine.plan import Job
 from bench.engine.training import Observer
-from bench.errors import InputError
-from bench.experiment import tuning
-from bench.experiment.design import Arm, Protocol
+from bench.errors import InputError, one_line
+from bench.experiment import search, tuning
+from bench.experiment.design import STEP_SIZE, Arm, Protocol
 from bench.experiment.extra import Springs
 from bench.experiment.outcomes import Curve
-from bench.experiment.tuning import Trial
+from bench.experiment.search import Draw, draws, ranges_of, starting_rates
+from bench.experiment.tuning import Point, Trial
 from bench.results.arm_record import Runs, baseline_path, broken_assumptions, seconds_per_step, stored_run
 from bench.results.faults import why_arm_outdated
 from bench.results.files import slug
@@ -27,6 +30,8 @@ from bench.results.study_records import ArmRecord, BaselinePath, Choice, Race, S
 
 FINER = 4  # times as many checkpoints in a comparison as in tuning
 RACE_CHECKPOINTS = 10
+
+Kind = Callable[[Settings, Protocol], Settings]  # gives a run the probes that its purpose needs
 
 
 def lean(settings: Settings, protocol: Protocol) -> Settings:
@@ -37,13 +42,13 @@ def lean(settings: Settings, protocol: Protocol) -> Settings:
     return replace(settings, probes=probes)
 
 
-def fine(settings: Settings, protocol: Protocol) -> Settings:
+def fine(settings: Settings, protocol: Protocol, test_curves: bool) -> Settings:
     """For the comparison, whose outcomes are read off the curves and not only off their ends."""
     probes = lean(settings, protocol).probes
     if not probes.each_step:
         finer = {"every": max(1, probes.every // FINER)} if probes.every else {"count": probes.count * FINER}
         probes = replace(probes, **finer)  # type: ignore[arg-type]
-    return replace(settings, probes=probes)
+    return replace(settings, probes=replace(probes, test="all") if test_curves else probes)
 
 
 def race(settings: Settings, protocol: Protocol) -> Settings:
@@ -65,31 +70,30 @@ def family_name(settings: Settings) -> str:
 
 def families(arm: Arm, protocol: Protocol) -> set[str]:
     """Every family in which the arm may have runs."""
-    kinds = [lean, fine, race] if protocol.race else [lean, fine]
-    runs = [kind(settings, protocol) for settings in arm.variants.values() for kind in kinds]
-    return set(map(family_name, [*runs, *([start(arm.settings)] if arm.extra else arm.variants.values())]))
+    kinds: list[Kind] = [lean, partial(fine, test_curves=arm.test_curves), *[race] * bool(protocol.race)]
+    variants = [arm.settings, *variants_of(arm, protocol).values()]
+    runs = [kind(settings, protocol) for settings in variants for kind in kinds]
+    return set(map(family_name, [*runs, *([start(arm.settings)] if arm.extra else variants)]))
+
+
+def variants_of(arm: Arm, protocol: Protocol) -> Mapping[str, Settings]:
+    """All that its trials differ in, but for the step size."""
+    return {draw.variant: draw.settings for draw in draws(arm, protocol)} if protocol.budget else arm.variants
 
 
 def record_name(arm: Arm, protocol: Protocol, path: bool) -> str:
     """The family of the arm's first runs, and a suffix that changes with anything that could change its record."""
     probed = path or arm.extra  # the probes size the extra coordinates
     variants = {words: [family(s if probed else lean(s, protocol)), s.lr] for words, s in arm.variants.items()}
-    rest = [arm.rates, arm.extra and asdict(arm.extra), asdict(protocol), path]
-    first = lean if is_tuned(arm) else fine
-    return f"{family_name(first(arm.settings, protocol))}-{digest([variants, *rest])[:10]}"
-
-
-def starting_rates(arm: Arm) -> dict[str, float] | None:
-    """The centre of each variant's grid, or None if there is no grid to grow."""
-    centres = {words: settings.lr or usual_lr(settings.optim) for words, settings in arm.variants.items()}
-    if arm.rates is not None or not any(centres.values()):
-        return None
-    return {words: centre or FALLBACK_LR for words, centre in centres.items()}
+    rest = [{key: value for key, value in asdict(replace(arm, variants={})).items() if key != "optimizer"}]
+    rest += [asdict(protocol) | {"path": path, "ranges": list(arm.ranges)}]
+    first = lean(arm.settings, protocol) if is_tuned(arm) else fine(arm.settings, protocol, arm.test_curves)
+    return f"{family_name(first)}-{digest([variants, *rest])[:10]}"
 
 
 def is_tuned(arm: Arm) -> bool:
     """Whether there is anything to choose."""
-    return bool(starting_rates(arm)) or len(arm.variants) * len(arm.rates or [None]) > 1
+    return bool(arm.ranges or starting_rates(arm)) or len(arm.variants) * len(arm.rates or [None]) > 1
 
 
 @dataclass(frozen=True)
@@ -109,20 +113,31 @@ class StudyRunner:
         return not why_arm_outdated(settings.config(), self.folder.record(name))
 
     def complete(self, arm: Arm, path: bool) -> None:
-        """Do what is missing of an arm, and write its record. `path` asks for the geometry along its path."""
-        if not self.is_done(arm, path):
-            self.folder.write_record(record_name(arm, self.protocol, path), _ArmRunner(self, arm).record(path))
+        """Do what is missing of an arm, and write its record or its error. `path` asks for the geometry on its path."""
+        if self.is_done(arm, path):
+            return
+        self.folder.forget_failure(name := record_name(arm, self.protocol, path))
+        try:
+            record = _ArmRunner(self, arm).record(path)
+        except (Exception, SystemExit) as error:
+            signals.check()
+            self.folder.write_failure(name, one_line(error), traceback.format_exc())
+        else:
+            self.folder.write_record(name, record)
 
-    def run(
-        self, settings: Settings, rates: Sequence[float | None], seeds: Sequence[int], keep_weights: bool = False
-    ) -> dict[float | None, Runs]:
-        name = family_name(settings)
-        runs: dict[float | None, Runs] = {lr: {seed: self.folder.run(name, lr, seed) for seed in seeds} for lr in rates}
-        jobs = [Job(replace(settings, lr=lr, seed=s), runs[lr][s], keep_weights) for s in sorted(seeds) for lr in runs]
+    def run(self, runs: Sequence[Settings], seeds: Sequence[int], keep_weights: bool = False) -> list[Runs]:
+        """Train each of these on every seed."""
+        names = list(map(family_name, runs))
+        folders = [{s: self.folder.run(name, run.lr, s) for s in seeds} for name, run in zip(names, runs, strict=True)]
+        jobs = [
+            Job(replace(run, seed=seed), own[seed], keep_weights)
+            for seed in sorted(seeds)
+            for run, own in zip(runs, folders, strict=True)
+        ]
         for job in jobs:
             job.folder.set_aside_if_outdated()
         execute(jobs, self.machine, observers=self.observers)
-        return runs
+        return list(folders)
 
 
 @dataclass
@@ -132,18 +147,25 @@ class _ArmRunner:
 
     def record(self, with_path: bool) -> ArmRecord:
         arm, protocol = self.arm, self.study.protocol
-        trials = self._tune()
+        attempt = partial(self._attempt, lean)
+        explored = self._explore(protocol, attempt)
+        if starting_rates(arm) and not protocol.budget:
+            explored = tuning.refined(explored, protocol, attempt)
+        trials = tuning.confirmed(explored, protocol, attempt)
         untuned = Trial(next(iter(arm.variants)), (arm.rates or [arm.settings.lr])[0], 0)
         choices = {rule: tuning.choose(trials, rule, protocol.gate) if trials else untuned for rule in protocol.rules}
-        runs = self._compare([choice for choice in choices.values() if choice])
+        points = list(dict.fromkeys(choice.point for choice in choices.values() if choice))
+        kind = partial(fine, test_curves=arm.test_curves)
+        runs = self._run(kind, points, protocol.comparison_seeds, keep_weights=True)
         folders = [folder for own in runs.values() for folder in own.values()]
+        confirming = sum(trial.confirmed for trial in trials) * len(protocol.confirming_seeds)
         record: ArmRecord = {
             "version": __version__,
             "config": arm.settings.config(locations=False),
-            "trials": [asdict(trial) | {"gated": self._is_gated(trial, trials)} for trial in trials],
-            "tuning_runs": sum(
-                len(protocol.tuning_seeds) + t.confirmed * len(protocol.confirming_seeds) for t in trials
-            ),
+            "packages": libraries_of(arm.settings.optim.target.rpartition(".")[0]),
+            "trials": [self._row(index, first, trials) for index, first in enumerate(explored)],
+            "tuning_runs": len(trials) * len(protocol.tuning_seeds) + confirming,
+            "confirming_runs": confirming,
             "choices": {rule: self._choice(choice, trials, runs) for rule, choice in choices.items()},
             "seconds_per_step": seconds_per_step(folders),
             "broken_assumptions": broken_assumptions(folders),
@@ -151,58 +173,66 @@ class _ArmRunner:
         if protocol.race:
             record["race"] = self._race(untuned)
         if with_path:  # with no stable step size there is still a start to predict from
-            record["path"] = self._path(choices["loss"] or trials[0])
+            record["path"] = self._path(choices[protocol.first_rule] or trials[0])
         return record
 
-    def _tune(self) -> list[Trial]:
-        protocol = self.study.protocol
-        attempt = self._attempt({words: lean(settings, protocol) for words, settings in self.arm.variants.items()})
-        trials = self._grid(protocol, attempt)
-        if starting_rates(self.arm):
-            trials = tuning.refined(trials, protocol, attempt)
-        return tuning.confirmed(trials, protocol, attempt)
+    @cached_property
+    def _variants(self) -> Mapping[str, Settings]:
+        return variants_of(self.arm, self.study.protocol)
 
-    def _grid(self, protocol: Protocol, attempt: tuning.Try) -> list[Trial]:
+    @cached_property
+    def _draws(self) -> dict[Point, Draw]:
+        return {(draw.variant, draw.settings.lr): draw for draw in draws(self.arm, self.study.protocol)}
+
+    def _explore(self, protocol: Protocol, attempt: tuning.Try) -> list[Trial]:
+        """On the tuning seeds: the budget's draws, a growing grid, or the values that the file lists."""
+        if not is_tuned(self.arm):
+            return []
+        if protocol.budget:
+            return attempt(list(self._draws), protocol.tuning_seeds)
         if centres := starting_rates(self.arm):
             return tuning.search(centres, protocol, attempt)
-        variants, rates = self.arm.variants if is_tuned(self.arm) else (), self.arm.rates or (None,)
-        return [trial for variant in variants for trial in attempt(variant, rates, protocol.tuning_seeds)]
+        return attempt(
+            [(words, lr) for words in self._variants for lr in self.arm.rates or [None]], protocol.tuning_seeds
+        )
 
-    def _attempt(self, variants: Mapping[str, Settings]) -> tuning.Try:
-        def attempt(variant: str, rates: Sequence[float | None], seeds: Sequence[int]) -> list[Trial]:
-            runs = self.study.run(variants[variant], rates, seeds)
-            return [Trial.of(variant, lr, [*map(Curve.of, self._stored(variant, lr, runs[lr]))]) for lr in rates]
+    def _run(
+        self, kind: Kind, points: Sequence[Point], seeds: Sequence[int], keep_weights: bool = False
+    ) -> dict[Point, Runs]:
+        runs = [replace(kind(self._variants[variant], self.study.protocol), lr=lr) for variant, lr in points]
+        return dict(zip(points, self.study.run(runs, seeds, keep_weights), strict=True))
 
-        return attempt
+    def _attempt(self, kind: Kind, points: Sequence[Point], seeds: Sequence[int]) -> list[Trial]:
+        runs = self._run(kind, points, seeds)
+        return [Trial.of(*p, [*map(Curve.of, self._stored(*p, runs[p]))], self.arm.metric) for p in points]
 
-    def _is_gated(self, trial: Trial, trials: Sequence[Trial]) -> bool:
+    def _row(self, index: int, first: Trial, trials: Sequence[Trial]) -> dict[str, Any]:
+        """One trial in the record. `first` is the same trial before any confirming seed."""
+        trial, protocol = trials[index], self.study.protocol
         rivals = tuning.finalists(trials) if trial.confirmed else trials
-        return trial not in tuning.eligible(rivals, "gradient", self.study.protocol.gate)
+        row = {key: value for key, value in asdict(trial).items() if key != "higher"}
+        row |= {f"first_{key}": getattr(first, key) for key in ("loss", "gradient", "validation", "score")}
+        gated = trial not in tuning.eligible(rivals, "gradient", protocol.gate)
+        return row | {"gated": gated, "number": protocol.budget and index + 1}
 
-    def _compare(self, choices: Sequence[Trial]) -> dict[Trial, Runs]:
-        found: dict[Trial, Runs] = {}
-        protocol = self.study.protocol
-        for variant, settings in self.arm.variants.items():
-            chosen = {choice.lr: choice for choice in choices if choice.variant == variant}
-            runs = self.study.run(fine(settings, protocol), list(chosen), protocol.comparison_seeds, keep_weights=True)
-            found |= {choice: runs[lr] for lr, choice in chosen.items()}
-        return found
-
-    def _choice(self, trial: Trial | None, trials: Sequence[Trial], runs: Mapping[Trial, Runs]) -> Choice:
-        if trial is None:
-            return Choice(variant=None, lr=None, edge=tuning.edge(trials, None), runs=[])
-        stored = self._stored(trial.variant, trial.lr, runs[trial])
-        return Choice(variant=trial.variant, lr=trial.lr, edge=tuning.edge(trials, trial), runs=stored)
+    def _choice(self, trial: Trial | None, trials: Sequence[Trial], runs: Mapping[Point, Runs]) -> Choice:
+        edges = {STEP_SIZE: tuning.edge(trials, trial)}
+        if trial and trials and self.study.protocol.budget:
+            ranges = ranges_of(self.arm, self.study.protocol)
+            own = search.edges(self._draws[trial.point], list(self._draws.values()), ranges)
+            edges = own if STEP_SIZE in ranges else edges | own
+        text = ", ".join(f"{key} {side}" for key, side in edges.items() if side)
+        variant, lr = trial.point if trial else (None, None)
+        stored = self._stored(*trial.point, runs[trial.point]) if trial else []
+        return Choice(variant=variant, lr=lr, edge=edges.get(STEP_SIZE, ""), edges=text, runs=stored)
 
     def _race(self, untuned: Trial) -> Race:
         """A short run on the tuning seeds, tuned for its own last loss, and with no knowledge of the long one."""
         protocol = replace(self.study.protocol, rules=("loss",))
-        variants = {words: race(settings, protocol) for words, settings in self.arm.variants.items()}
-        trials, runs = self._grid(protocol, self._attempt(variants)) or [untuned], []
+        trials, runs = self._explore(protocol, partial(self._attempt, race)) or [untuned], []
         if best := tuning.choose(trials, "loss", protocol.gate) if is_tuned(self.arm) else untuned:
-            folders = self.study.run(variants[best.variant], [best.lr], protocol.tuning_seeds)[best.lr]
-            runs = self._stored(best.variant, best.lr, folders)
-        steps = next(iter(variants.values())).steps
+            runs = self._stored(*best.point, self._run(race, [best.point], protocol.tuning_seeds)[best.point])
+        steps = race(self.arm.settings, protocol).steps
         return Race(steps=steps, tuning_runs=len(trials) * len(protocol.tuning_seeds), runs=runs)
 
     def _path(self, choice: Trial) -> BaselinePath:
@@ -217,15 +247,15 @@ class _ArmRunner:
                 for run in path["runs"]
             ]
             return {**path, "d": path["d"] + m, "runs": runs, "profiles": [], "layers": []}
-        return self._geometry(self.arm.variants[choice.variant], choice.lr)
+        return self._geometry(replace(self._variants[choice.variant], lr=choice.lr))
 
-    def _geometry(self, settings: Settings, lr: float | None) -> BaselinePath:
-        runs = self.study.run(settings, [lr], self.study.protocol.tuning_seeds)[lr]
+    def _geometry(self, settings: Settings) -> BaselinePath:
+        (runs,) = self.study.run([settings], self.study.protocol.tuning_seeds)
         return baseline_path(self.study.folder.path, runs, settings.steps)
 
     @cached_property
     def _start(self) -> BaselinePath:
-        return self._geometry(settings := start(self.arm.settings), settings.lr)
+        return self._geometry(start(self.arm.settings))
 
     @cached_property
     def _springs(self) -> Springs:
@@ -239,5 +269,5 @@ class _ArmRunner:
         stored = [stored_run(self.study.folder.path, seed, run) for seed, run in runs.items()]
         if not (self.arm.extra and lr):
             return stored
-        delta = self.arm.variants[variant].optim.options["eps"] if self.arm.method == "adagrad" else None
+        delta = self._variants[variant].optim.options["eps"] if self.arm.method == "adagrad" else None
         return [self._springs.run(run, lr, delta) for run in stored]

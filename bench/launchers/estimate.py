@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -13,8 +13,9 @@ from bench.engine.cohort import Cohort
 from bench.engine.plan import build_cohort, choose_route
 from bench.engine.route import ShortcutError
 from bench.engine.task import Task
-from bench.experiment.arms import StudyRunner, families, fine, lean, race, starting_rates
+from bench.experiment.arms import StudyRunner, families, fine, is_tuned, lean, race
 from bench.experiment.design import LocalLauncher
+from bench.experiment.search import draws, starting_rates
 from bench.experiment.tuning import GROWTH, LEADERS
 from bench.launchers.local import Assignment, capacity
 from bench.probes.curvature import default_curvature_examples
@@ -71,15 +72,22 @@ def estimate(assignments: Sequence[Assignment], runner: StudyRunner, launcher: L
             settings = arm.settings
             centre = next(iter((starting_rates(arm) or {}).values()), None) or (arm.rates or [settings.lr])[0]
             grid = len(arm.variants) * (protocol.grid + GROWTH if starting_rates(arm) else len(arm.rates or [None]))
+            if protocol.budget and is_tuned(arm):
+                drawn = draws(arm, protocol)
+                grid, centre = len(drawn), drawn[0].settings.lr and min(draw.settings.lr or 0 for draw in drawn)
             plain = replace(settings, lr=centre, basis=PLAIN, probes=Probing())
             speed = _speed(plain, min(grid, MEMBERS), replace(runner.machine, compile=False), device, launcher.threads)
-            trials = grid + 2 * len(arm.variants) * len(protocol.rules) * bool(starting_rates(arm))
-            leaders = min(trials, LEADERS + len(protocol.rules) - 1)
+            trials = grid + 2 * len(arm.variants) * len(protocol.rules) * bool(
+                starting_rates(arm) and not protocol.budget
+            )
+            leaders = min(
+                trials, LEADERS * len(protocol.rules) if protocol.budget else LEADERS + len(protocol.rules) - 1
+            )
             tuned = (trials * len(protocol.tuning_seeds) + leaders * len(protocol.confirming_seeds)) * (trials > 1)
             raced = grid * len(protocol.tuning_seeds) * bool(protocol.race)
             compared = min(trials, len(protocol.rules)) * len(protocol.comparison_seeds)
             path = len(protocol.tuning_seeds) * (arm.optimizer == assignment.baseline)
-            kinds = (tuned, lean), (raced, race), (compared, fine)
+            kinds = (tuned, lean), (raced, race), (compared, partial(fine, test_curves=arm.test_curves))
             seconds += sum(runs * speed.seconds(kind(settings, protocol)) for runs, kind in kinds)
             seconds += path * speed.seconds(settings)
             disk += (tuned + raced + compared + path) * RUN_BYTES + 4 * speed.dimension * (compared + 8 * path)

@@ -20,7 +20,7 @@ from bench import machine, progress, signals
 from bench.engine.assembly import choose_device
 from bench.engine.process import keep_freed_memory
 from bench.errors import InputError
-from bench.experiment.arms import StudyRunner, families
+from bench.experiment.arms import StudyRunner, families, record_name
 from bench.experiment.design import Arm, Design, LocalLauncher, Protocol
 from bench.probes.fast.threads import using_threads
 
@@ -46,6 +46,12 @@ class Assignment:
         with using_threads(threads):  # the same everywhere, since it affects the rounding
             for arm in self.arms:
                 runner.complete(arm, path=arm.optimizer == self.baseline)
+
+    def failures(self, runner: StudyRunner) -> list[str]:
+        """A sentence for each arm that has failed."""
+        records = [(arm, record_name(arm, runner.protocol, arm.optimizer == self.baseline)) for arm in self.arms]
+        errors = [(arm.optimizer, runner.folder.failure(record)) for arm, record in records]
+        return [f"In {self.condition}, {optimizer} failed: {error}" for optimizer, error in errors if error]
 
     def split(self, protocol: Protocol) -> list["Assignment"]:
         groups = _sharing_runs([(arm,) for arm in self.arms], protocol)

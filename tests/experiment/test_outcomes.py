@@ -118,9 +118,9 @@ def test_one_diverged_seed_makes_a_step_size_ineligible():
 
 
 def valley(best, unstable=math.inf):
-    def attempt(variant, rates, seeds):
-        losses = [abs(math.log2(lr) - best) for lr in rates]
-        return [Trial(variant, lr, int(lr > unstable), x, 100 - x, x) for lr, x in zip(rates, losses, strict=True)]
+    def attempt(points, seeds):
+        losses = [abs(math.log2(lr) - best) for _, lr in points]
+        return [Trial(*p, int(p[1] > unstable), x, 100 - x, x) for p, x in zip(points, losses, strict=True)]
 
     return attempt
 
@@ -135,8 +135,8 @@ def test_the_grid_grows_on_the_lattice_until_the_choice_is_inside(best, unstable
 
 @pytest.mark.parametrize("survivors", [[2**-3], [2**-6, 2**-3]])
 def test_a_survivor_among_diverged_step_sizes_does_not_end_the_search(survivors):
-    def attempt(variant, rates, seeds):
-        found = valley(-11, 2**-10)(variant, rates, seeds)
+    def attempt(points, seeds):
+        found = valley(-11, 2**-10)(points, seeds)
         return [replace(t, diverged=0, loss=50 - t.lr) if t.lr in survivors else t for t in found]
 
     assert tuning.choose(tuning.search({"": 0.1}, PROTOCOL, attempt), "loss", 0.9).lr == 2**-11
@@ -157,16 +157,16 @@ def test_the_grid_is_refined_around_its_choice_and_three_leaders_are_confirmed()
 
 @pytest.mark.parametrize(("safe", "chosen"), [(2**-2.9, 2**-3), (2**-3.9, 2**-4), (0, None)])
 def test_a_step_size_that_passes_the_tuning_seeds_by_luck_is_not_chosen(safe, chosen):
-    def attempt(variant, rates, seeds):
-        return valley(-2.6, safe if 1002 in seeds else math.inf)(variant, rates, seeds)
+    def attempt(points, seeds):
+        return valley(-2.6, safe if 1002 in seeds else math.inf)(points, seeds)
 
     choice = tuning.choose(tuned(attempt), "loss", 0.9)
     assert (choice and choice.lr) == chosen
 
 
 def test_a_leader_is_not_overtaken_by_a_step_size_that_was_spared_the_harder_seeds():
-    def attempt(variant, rates, seeds):
-        return [replace(t, loss=t.loss + 10 * len(seeds)) for t in valley(-2.6)(variant, rates, seeds)]
+    def attempt(points, seeds):
+        return [replace(t, loss=t.loss + 10 * len(seeds)) for t in valley(-2.6)(points, seeds)]
 
     assert tuning.choose(tuned(attempt), "loss", 0.9).lr == 2**-2.5
 
@@ -252,8 +252,8 @@ def test_a_tie_goes_to_the_smaller_step_size():
 
 
 def test_the_grid_grows_for_either_rule():
-    def attempt(variant, rates, seeds):
-        return [Trial(variant, lr, 0, abs(math.log2(lr)), 1.0, abs(math.log2(lr) - 5)) for lr in rates]
+    def attempt(points, seeds):
+        return [Trial(variant, lr, 0, abs(math.log2(lr)), 1.0, abs(math.log2(lr) - 5)) for variant, lr in points]
 
     assert tuning.choose(tuning.search({"": 1.0}, PROTOCOL, attempt), "gradient", 0.9).lr == 2**5
 

@@ -3,7 +3,7 @@ workloads:
   mlp: model=mlp model.hidden=[32] data=digits data.subset=128 data.test_subset=128
   cnn: model=cnn data=digits data.subset=128 data.test_subset=128
   gpt: model=gpt model.layers=1 model.width=16 model.heads=2 data=pydoc data.context=16 data.subset=32 data.test_subset=32
-shared: steps=400 batch_size=full probes.each_step=true probes.count=4 probes.curvature_count=0
+shared: steps=400 batch_size=full probes.each_step=true probes.count=4 probes.curvature_count=0 probes.test=ends
 dials:
   # Constructed problems. The first three get verdicts.
   curvature: extra.curvature=32768,4096,512,64,8,1.05

@@ -1,7 +1,7 @@
 # The test of bench.predict: 20 workloads on 20 datasets. None took part in choosing or fitting its formula.
 # Sizes and lengths were set from timed steps alone. docs/predict.md has the result.
 extends: predictors
-shared: probes=off probes.count=12 probes.spacing=early
+shared: probes=off probes.count=12 probes.spacing=early probes.test=ends
 workloads:
   # Datasets that no other study has.
   portrait_white: >-

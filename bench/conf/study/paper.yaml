@@ -1,7 +1,7 @@
 # Does AdaGrad's advantage appear where the paper predicts? Sized for one GPU; paper_cpu is for a laptop.
 shared: >-
   steps=1000 batch_size=32 data.subset=4096 data.test_subset=2000
-  probes.count=12 probes.curvature_count=1 probes.curvature_examples=1024
+  probes.count=12 probes.curvature_count=1 probes.curvature_examples=1024 probes.test=ends
 workloads:
   # Like the workloads on which H3 was first noticed.
   fashion_linear: model=linear data=fashion_mnist

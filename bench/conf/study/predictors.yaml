@@ -1,7 +1,7 @@
 # What predicts an adaptive method's speed-up? No workload here took part in choosing a predictor.
 # docs/predictors.md has the rules.
 shared: >-
-  probes.count=12 probes.spacing=early probes.curvature_count=0 probes.curvature_examples=1024
+  probes.count=12 probes.spacing=early probes.curvature_count=0 probes.curvature_examples=1024 probes.test=ends
   probes.extra.rivals._target_=bench.probes.rivals.at_start
 workloads:
   # Images.

@@ -1,5 +1,5 @@
 # Two short fine-tunings, small enough for one core. docs/pretrained.md sets their results beside bench.predict's answers.
-shared: steps=60 batch_size=8 data.subset=128 data.test_subset=32 probes=off probes.count=3
+shared: steps=60 batch_size=8 data.subset=128 data.test_subset=32 probes=off probes.count=3 probes.test=ends
 workloads:
   minilm_lora: >-
     model=pretrained model.name=sentence-transformers/all-MiniLM-L6-v2 model.lora=8 model.lora_layers=[query,value]

@@ -21,7 +21,9 @@ workloads:
   map_1: >-
     model.curvature_density=1 model.noise_density=1 model.gradient_density=0.00390625,0.015625,0.0625,0.25,1
     model.family=control model.jitter=0 data.dimension=512 steps=1024 probes.count=32
-shared: model=quadratic data=noise data.examples=2 batch_size=1 steps=4096 probes.count=128 probes.curvature_count=1
+shared: >-
+  model=quadratic data=noise data.examples=2 batch_size=1 steps=4096 probes.count=128 probes.curvature_count=1
+  probes.test=ends
 optimizers:
   sgd: optim=sgd
   adagrad: optim=adagrad

@@ -95,6 +95,8 @@ def standings(folder: StudyFolder, queue: Queue) -> dict[str, Standing]:
         records = [arm["record"] for arm in condition["arms"].values()]
         if not (absent := [record for record in records if not folder.has_record(record)]):
             found[condition["name"]] = Standing("done")
+        elif not queue.jobs and all(map(folder.failure, absent)):
+            found[condition["name"]] = Standing("failed")
         elif here:  # a record's name is its family's with a suffix
             begun = any((folder.path / RUNS / record.rpartition("-")[0]).exists() for record in absent)
             found[condition["name"]] = Standing("running" if begun else "pending")

@@ -74,7 +74,7 @@ class Submission:
     def print_scripts(self) -> None:
         """What `dry_run=true` shows. It needs no SLURM."""
         self.folder.require_own(self.design.name)
-        verify(self.design)
+        verify(self.design, strict=True)
         queue = Queue.of(self.folder)
         jobs = self._jobs(queue, self._unclaimed(queue), self.launcher.per_task, USUAL_ARRAY_LIMIT)
         for job in jobs:

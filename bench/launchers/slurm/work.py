@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pydantic import TypeAdapter, ValidationError
 
 from bench.config.settings import Machine
-from bench.errors import InputError
+from bench.errors import InputError, UnfinishedError
 from bench.experiment.arms import StudyRunner, families, record_name
 from bench.experiment.design import Arm, LocalLauncher, Protocol
 from bench.launchers import local
@@ -49,7 +49,10 @@ class Work:
         def done(assignment: Assignment) -> None:
             print(f"Finished {assignment}")
 
-        local.launch(self.assignments, StudyRunner(job.study, self.protocol, self.machine), self.launcher, done)
+        runner = StudyRunner(job.study, self.protocol, self.machine)
+        local.launch(self.assignments, runner, self.launcher, done)
+        if failures := [failure for assignment in self.assignments for failure in assignment.failures(runner)]:
+            raise UnfinishedError(failures)
         for (assignment, arm), record in submitted:
             if not job.study.has_record(record):  # workers read the data and the code for themselves, later
                 raise _changed(assignment, arm)
