@@ -68,7 +68,7 @@ def plugin(tmp_path, monkeypatch):
     def forget():
         for name in names:
             sys.modules.pop(name, None)
-        sources.source_fingerprint.cache_clear()
+        sources._sources.cache_clear()
         identity.look_again()
         importlib.invalidate_caches()
 
