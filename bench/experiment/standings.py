@@ -166,6 +166,8 @@ def reported_measure(condition: StoredCondition, records: Sequence[ArmRecord]) -
     else:
         wanted = [("accuracy", True)] * (not _is_language(condition)) + [("loss", False)]
     candidates = (Measure(f"{split}/{name}", higher) for split in metrics.HELD_OUT for name, higher in wanted)
+    if named and not measured:  # no optimizer has a run
+        return next(candidates)
     return next((measure for measure in candidates if measure.key in measured), Measure("loss"))
 
 

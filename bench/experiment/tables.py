@@ -53,7 +53,7 @@ def tabulate(folder: StudyFolder) -> None:
     tables["predictors"] = score_predictors(paper, _judged(tables["pairs"]))
     verdict = verdicts(paper, control, protocol["rules"])
     tables["dials"], verdict["claims"] = _claims(tables, manifest)
-    verdict["judged"] |= bool(verdict["claims"])
+    verdict["judged"] |= any(row["verdict"] and not math.isnan(row["slope"]) for row in tables["dials"])
     verdict["headline"] = "validation" if "validation" in ranked else "loss"
     verdict["equal_budgets"] = _equal_budgets(tables["results"])
     verdict |= {name: tables.pop(name, []) for name in ("missing", "failed", "suspect")}

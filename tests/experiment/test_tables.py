@@ -13,7 +13,7 @@ from bench.experiment.budget import expected_best
 from bench.experiment.tables import tabulate
 from bench.results import load_study
 from bench.results.study_folder import StudyFolder
-from tests.made_up import OPTIMIZERS, STEPS, WORKLOADS, made_up_study
+from tests.made_up import OPTIMIZERS, STEPS, WORKLOADS, made_up_study, write_records
 
 FEW = {"optimizers": OPTIMIZERS[:4], "workloads": {"net": "image", "gpt": "language"}, "seeds": 3, "trials": 6}
 
@@ -80,6 +80,9 @@ def with_geometry(condition, optimizer, record):
         ({"optimizers": ("sgd", "adam")}, False),
         ({"workloads": FEW["workloads"]}, False),
         ({"failed": ["sgd"]}, False),
+        ({"optimizers": ("adam", "sgd", "adagrad"), "failed": ["adam"]}, False),
+        ({"optimizers": ("adam", "sgd", "adagrad"), "failed": [("news_bag / plain", "adam")]}, False),
+        ({"optimizers": ("sgd", "adagrad", "adam"), "failed": ["adam"]}, True),
     ],
 )
 def test_the_prediction_is_judged_only_where_it_can_be(make, options, judged):
@@ -117,6 +120,7 @@ def test_a_failure_ranks_last_and_leaves_the_others_in_place(make, failed, rule)
 def test_a_study_in_which_everything_failed_has_its_tables(make):
     study = make(failed=OPTIMIZERS)
     assert (set(study.results["status"]), study.results["tied"].any(), len(study.ranking)) == ({"failed"}, False, 4)
+    assert set(study.results["metric"]) == {"test/accuracy", "test/loss"}
     with pytest.raises(InputError, match="its baseline has failed"):
         study.path_runs("net / plain")
 
@@ -192,3 +196,23 @@ def test_the_profiles_cost_is_the_gradients_to_reach_the_median_optimizers_best(
     assert study.performance.groupby("metric")["target"].first().to_dict() == pytest.approx(targets)
     assert study.performance["cost"].tolist() == pytest.approx([*costs] * 2)
     assert study.performance["factor"].tolist() == pytest.approx([*costs / costs.min()] * 2)
+
+
+def test_a_dial_is_judged_only_with_its_predictors_and_with_all_its_doses(tmp_path):
+    def measured(condition, optimizer, record):
+        for run in record.get("path", {"runs": []})["runs"]:
+            run["rows"] = [row | {"predict/r1": float(condition.split("=")[1].split()[0])} for row in run["rows"]]
+
+    def verdict(name, **options):
+        sweeps = {"net": {"dose": [1, 2, 4, 8]}}
+        write_records(tmp_path / name, OPTIMIZERS[:3], {"net": "image"}, rules=["loss"], sweeps=sweeps, **options)
+        manifest = json.loads((tmp_path / name / "study.json").read_bytes())
+        for condition in manifest["conditions"]:
+            condition.update(workload="net", dial="curvature", dose=str(condition["swept"]["dose"]))
+        (tmp_path / name / "study.json").write_text(json.dumps(manifest))
+        tabulate(StudyFolder(tmp_path / name))
+        return load_study(tmp_path / name).verdict
+
+    assert verdict("whole", edit=measured)["judged"]
+    assert not verdict("no probes")["judged"]
+    assert verdict("failed", edit=measured, failed=[("net dose=2 / plain", "adagrad")])["claims"] == {}
