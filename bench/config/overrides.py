@@ -12,7 +12,7 @@ from typing import Any
 
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, IntervalSweep, Override, Transformer
+from hydra.core.override_parser.types import Glob, IntervalSweep, Override, Sweep, Transformer
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
@@ -42,7 +42,7 @@ class Axis:
 def parse(words: Sequence[str], sweeps: bool = True, ranges: bool = False) -> list[Axis]:
     """`+key` and `++key` mean `key`: whether a key may be new depends on its group, not on a sign.
 
-    With `ranges`, Hydra's `interval(a,b)` is one value, a Range.
+    With `ranges`, Hydra's `interval(a,b)` is one value, a Range. Within a list it gets an axis, as `key.0`.
     """
     axes = {}
     for word in words:
@@ -50,7 +50,10 @@ def parse(words: Sequence[str], sweeps: bool = True, ranges: bool = False) -> li
         key = _folded(key.lstrip("+"))
         if not equals or not key or key.startswith("~"):
             raise InputError(f"Cannot read {word!r}: write key=value.")
-        axes[key] = Axis(key, _values(key, text, sweeps, ranges))
+        values, items = _values(key, text, sweeps), dict[str, Range]()
+        if any(map(_holds_sweep, values)):
+            values, items = _with_ranges(f"{key}={text}", key, values, ranges)
+        axes |= {key: Axis(key, values)} | {item: Axis(item, (own,)) for item, own in items.items()}
     return list(axes.values())
 
 
@@ -113,7 +116,7 @@ def _folded(key: str) -> str:
     return own[1].lower() + own[2]
 
 
-def _values(key: str, text: str, sweeps: bool, ranges: bool) -> tuple[Any, ...]:
+def _values(key: str, text: str, sweeps: bool) -> tuple[Any, ...]:
     verbatim = key.startswith((*SBATCH_KEYS, *LINES)) or (key == "launcher.setup" and not text.startswith("["))
     if (verbatim or {key, key.partition(".")[0]} & set(TEXT_KEYS)) and not text.startswith(("'", '"')):
         several = sweeps and key.startswith("data.") and not Path(text).expanduser().exists()
@@ -122,8 +125,8 @@ def _values(key: str, text: str, sweeps: bool, ranges: bool) -> tuple[Any, ...]:
         override: Override = OverridesParser.create().parse_override(f"key={text}")
         if not override.is_sweep_override():
             return (Override._convert_value(override.value()),)  # type: ignore[arg-type]
-        if ranges and isinstance(interval := override.value(), IntervalSweep):
-            return (_range(f"{key}={text}", interval, whole=key == "warmup"),)
+        if isinstance(override.value(), IntervalSweep):
+            return (override.value(),)
         if not override.is_discrete_sweep() or isinstance(override.value(), Glob):
             raise InputError(f"Cannot sweep over {key}={text}: list the values, as in a,b, or give a range(0,3).")
         if not sweeps:
@@ -134,14 +137,34 @@ def _values(key: str, text: str, sweeps: bool, ranges: bool) -> tuple[Any, ...]:
         values = map(Override._convert_value, first)
         return tuple({repr(value): value for value in values}.values())
     except HydraException as error:
-        if ranges and text.startswith("[") and "interval(" in text:
-            raise InputError(f"Give an item of a list its range by its index: {key}.0=interval(a,b).") from error
         raise InputError(
             f"Cannot read {key}={text}. Put text with special characters in quotes: \"{key}='...'\"."
         ) from error
 
 
-def _range(word: str, interval: IntervalSweep, whole: bool) -> Range:
+def _holds_sweep(value: Any) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return isinstance(value, Sweep) or any(map(_holds_sweep, parts))
+
+
+def _with_ranges(
+    word: str, key: str, values: tuple[Any, ...], allowed: bool
+) -> tuple[tuple[Any, ...], dict[str, Range]]:
+    """The key's one value, and the ranges of those of its items that have one."""
+    if allowed and isinstance(value := values[0], IntervalSweep):
+        return (_range(word, value, whole=key == "warmup"),), {}
+    items = dict(enumerate(value)) if allowed and len(values) == 1 and isinstance(value, list) else {}
+    ranges = {index: _range(word, item) for index, item in items.items() if isinstance(item, IntervalSweep)}
+    lowest = [ranges[index].low if index in ranges else item for index, item in items.items()]
+    if not ranges or _holds_sweep(lowest):
+        raise InputError(
+            f"Cannot sweep over {word}: list the values, as in a,b, or give a range(0,3). "
+            "An interval belongs in the line of a study's optimizer, beside tuning: {budget: N}."
+        )
+    return (lowest,), {f"{key}.{index}": own for index, own in ranges.items()}
+
+
+def _range(word: str, interval: IntervalSweep, whole: bool = False) -> Range:
     low, high, log = interval.start, interval.end, "log" in interval.tags
     if interval.tags - {"log"}:
         raise InputError(f"In {word}, the only tag is log.")

@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from bench.config.checks import read, require, suggestion, typed
 from bench.config.overrides import Axis, combinations, configure
 from bench.config.settings import Settings
-from bench.config.study_lines import LENGTH, Keys, swept, within
+from bench.config.study_lines import Keys, swept, within
 from bench.errors import InputError
 from bench.experiment.design import STEP_SIZE, Arm, Extra, Range
 
@@ -76,9 +76,6 @@ def _arm(workload: str, name: str, keys: Keys, axes: Sequence[Axis]) -> Arm:
 
 
 def _settings(keys: Keys) -> Settings:
-    """Of `steps` and `examples`, the one that came later counts."""
-    earlier = [key for key in keys if key in LENGTH][:-1]
-    keys = {"probes.test": "ends"} | {key: value for key, value in keys.items() if key not in earlier}
-    settings = Settings.of(configure("train", keys))
+    settings = Settings.of(configure("train", {"probes.test": "ends"} | keys))
     require(settings.steps > 0, "steps", settings.steps, "positive in a study")
     return settings

@@ -11,7 +11,7 @@ from bench.config.overrides import REPLACED, Axis, choices, combinations, config
 from bench.config.settings import digest
 from bench.config.study_arms import arms_of
 from bench.config.study_file import is_file_key, listed
-from bench.config.study_lines import WORDS, Keys, axes_of, one_of, swept, within
+from bench.config.study_lines import WORDS, Keys, axes_of, one_of, overlaid, swept, within
 from bench.errors import InputError
 from bench.experiment.design import Condition, Design, Protocol, Range, Score
 
@@ -71,7 +71,7 @@ def read_design(path: Path, overrides: Keys) -> Design:
             with within(place):
                 for key in setting.keys.keys() & workload.swept:
                     raise InputError(f"the dial sets {key}, which the workload sweeps too. Leave it to one of them.")
-                keys = _with_data(workload.keys | setting.keys, paths, protocol)
+                keys = _with_data(overlaid(workload.keys, setting.keys), paths, protocol)
             arms = tuple(replace(arm, metric=metrics.get(workload.line)) for arm in arms_of(place, keys, optimizers))
             data, judged = arms[0].settings.data, workload.judged and not setting.dial
             dataset = datasets.get(workload.line, data.name if data else workload.line)
@@ -200,9 +200,9 @@ def _workloads(content: Keys, only: Sequence[str], everywhere: Keys) -> Iterator
     unused = dict(everywhere)
     for name, line in written.items():
         # A study may mix problems with models on data. Each takes only the common keys of its own kind.
-        merged = {axis.key: axis for axis in (*(a for a in shared if not _is_foreign(a.key, line)), *line)}
+        merged = overlaid({a.key: a for a in shared if not _is_foreign(a.key, line)}, {a.key: a for a in line})
         common = {key: value for key, value in everywhere.items() if not _is_foreign(key, list(merged.values()))}
-        axes = [axis for key, axis in merged.items() if key not in common]
+        axes = [merged[key] for key in overlaid(merged, common) if key not in common]
         for own in combinations(axes):
             with within(name):
                 keys = _completed(PROBES | own, common, new | merged.keys())

@@ -57,6 +57,12 @@ def _words(line: str) -> list[str]:
     return found
 
 
+def overlaid(keys: Keys, later: Keys) -> Keys:
+    """Later keys replace earlier ones, and `steps` and `examples` replace each other."""
+    replaced = () if later.keys().isdisjoint(LENGTH) else LENGTH
+    return {key: value for key, value in keys.items() if key not in replaced} | later
+
+
 def swept(name: str, axes: Sequence[Axis], keys: Keys, without: str = "") -> str:
     words = [f"{axis.key}={keys[axis.key]}" for axis in axes if len(axis.values) > 1 and axis.key != without]
     return " ".join(filter(None, [name, *words]))

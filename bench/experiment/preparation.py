@@ -8,7 +8,7 @@ from bench.config.plugins import load_data, require_arguments
 from bench.config.settings import Settings
 from bench.engine.assembly import SGD
 from bench.engine.refusal import check, check_scores
-from bench.errors import InputError
+from bench.errors import InputError, one_line
 from bench.experiment.arms import families, family_name, lean, record_name
 from bench.experiment.design import STEP_SIZE, Arm, Condition, Design, Protocol
 from bench.experiment.search import draws, ranges_of, starting_rates
@@ -28,7 +28,10 @@ def verify(design: Design, strict: bool = False) -> None:
             try:
                 for settings in _samples(arm, design.protocol):
                     if failure := _failure(settings, strict):
-                        print(f"Warning: In {condition.name}, {arm.optimizer} will fail: {failure}", file=sys.stderr)
+                        print(
+                            f"Warning: In {condition.name}, {arm.optimizer} will fail: {one_line(failure)}",
+                            file=sys.stderr,
+                        )
                         break
                 if arm is condition.arms[0]:
                     check_scores(arm.settings, "validation" in design.protocol.rules, arm.metric and arm.metric.name)
