@@ -21,7 +21,13 @@ PROTOCOL_CHANGES = {
         "four times the checkpoints. Run the study's command again to get these.",
         "Predictors are now scored on whole datasets that the fit left out.",
     ),
-    4: ("New comparisons measure the held-out scores at every checkpoint, unless the study says probes.test=ends.",),
+    4: (
+        "New comparisons measure the held-out scores at every checkpoint, unless the study says probes.test=ends.",
+        "The ranking now goes by the held-out metric under the validation rule, and otherwise by the speed-up in "
+        "gradient evaluations. Each workload weighs the same in it.",
+        "The ranking's intervals now reflect the spread between workloads, and not only between seeds.",
+        "There are new tables of scores with their ties, of results by tuning budget, and of costs to a target.",
+    ),
 }
 PROTOCOL_VERSION = max(PROTOCOL_CHANGES)
 FIRST_PROTOCOL = 1  # its studies record no version
