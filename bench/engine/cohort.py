@@ -25,7 +25,7 @@ from bench.engine.recipe import Recipe
 from bench.engine.rewrites import operations
 from bench.engine.route import Route, ShortcutError
 from bench.engine.task import Task, Trainee
-from bench.engine.tracing import Program, Programs, capture
+from bench.engine.tracing import Part, Program, Programs, Untraced, capture
 from bench.engine.trial import Habits, habits_of, require_same_step
 from bench.engine.update import Members, RuleUpdate, SeparateUpdate, StackedUpdate, Update
 from bench.errors import InputError
@@ -39,7 +39,7 @@ from bench.state import State
 EARLY_CHECKS, CHECK_EVERY = (16, 64), 256  # the steps at which a member is compared with plain PyTorch, and the last
 
 Draws = Sequence[Tensor]  # the random numbers of one step, where they are made ahead of it
-Gradients = Callable[[Tensor, Tensors, Batch, Draws], tuple[Tensor, Tensor]]
+Stepper = Callable[[Part, Draws, int, Tensor], None]  # of a prepared batch, the draws, the step and its factors
 
 
 class Cohort(Trainee):
@@ -194,7 +194,7 @@ class Cohort(Trainee):
         with _as_a_shortcut():
             self._load_block(step)
             weights, batch = self._weights(points, group), self._batch(step, group)
-            return *self._gradients(weights, written, batch, self._draw(step)), written
+            return *self._program(weights, written, batch, drawn=self._draw(step)), written
 
     def _update(self, route: Route) -> Update:
         # Under a rotation or injected noise, even a parameter that the loss does not reach has a gradient.
@@ -223,36 +223,42 @@ class Cohort(Trainee):
         # Without vmap, each member takes several steps on a core of its own, with its weights in that core's cache.
         groups = [g for g in self._groups() if self.backend.vectorised or g.start not in self.diverged]
         steps = range(self.steps_done, min(stop, self.steps_done + (self.first.steps_at_once if self._threaded else 1)))
-        ahead = {step: (self._batch(step, slice(None)), self._draw(step)) for step in steps if self.shared}
         inference = self.backend.traced and isinstance(self.update, RuleUpdate) and not self.backend.compiled
 
         def work(group: slice) -> None:
             with torch.inference_mode(inference), torch.no_grad():
-                for step in steps:
-                    batch, draws = ahead[step] if self.shared else (self._batch(step, group), ())
+                factors = self.factors[steps.start % BLOCK :, group][: len(steps)]
+                for step, factor in zip(steps, factors, strict=True):
+                    batch, draws = ahead[step] if self.shared else (self._prepared(self._batch(step, group)), ())
                     if self.habits.random and not self._threaded:
                         self._draw(step)
-                    self._steppers[group.start](batch, draws, step, self.factors[step % BLOCK, group])
+                    self._steppers[group.start](batch, draws, step, factor)
 
         workers = Workers.of(len(self.tasks) if self._threaded else 1, self.points.device)
-        if self._threaded and groups and "_steppers" not in vars(self):  # trace and compile before the threads start
-            with workers.narrowed():
+        with workers.narrowed():
+            batches = {step: self._batch(step, slice(None)) for step in steps if self.shared}
+            ahead = {step: (self._prepared(batch), self._draw(step)) for step, batch in batches.items()}
+            if (
+                self._threaded and groups and "_steppers" not in vars(self)
+            ):  # trace and compile before the threads start
                 work(groups.pop())
         with workers.map(work, groups) as results:
             list(results)
         self.steps_done = steps.stop
 
     @cached_property
-    def _steppers(self) -> dict[int, Callable[[Batch, Draws, int, Tensor], None]]:
+    def _steppers(self) -> dict[int, Stepper]:
         """One step of each group, by its first member. It is the only place where a cohort trains."""
 
-        def stepper(group: slice) -> Callable[[Batch, Draws, int, Tensor], None]:
-            points, constants, move = self.points[group], rows(self.constants, group), self.update.stepper(group)
+        def stepper(group: slice) -> Stepper:
+            points, move = self.points[group], self.update.stepper(group)
+            unrotated, constants = program.part(0, points), program.part(1, rows(self.constants, group))
             basis = stacked([task.basis for task in self.tasks[group]])
             noises = [task.noise for task in self.tasks[group] if task.noise]
 
-            def step(batch: Batch, draws: Draws, step: int, factor: Tensor) -> None:
-                losses, grads = gradients(basis.push(points) if basis else points, constants, batch, draws)
+            def step(batch: Part, draws: Draws, step: int, factor: Tensor) -> None:
+                weights = program.part(0, basis.push(points)) if basis else unrotated
+                losses, grads = program.finish(weights, constants, batch, drawn=draws)
                 grads = basis.pull(grads) if basis else grads
                 if self.each_step:
                     self.each_step.note(step, group, losses, grads)
@@ -264,7 +270,7 @@ class Cohort(Trainee):
             return step
 
         with torch.inference_mode(False), torch.no_grad():
-            gradients = self._gradients
+            program = self._program
             return {group.start: stepper(group) for group in self._groups()}
 
     @cached_property
@@ -277,7 +283,7 @@ class Cohort(Trainee):
 
         def step() -> None:
             batch = self.first.batches.data.batch(self.draws.index_select(0, self.cursor)[0])
-            self._steppers[0](batch, (), 0, self.factors.index_select(0, self.cursor)[0])
+            self._steppers[0](self._prepared(batch), (), 0, self.factors.index_select(0, self.cursor)[0])
             self.cursor.add_(1)
 
         return capture(step, [self.cursor, self.points, *self.constants.values(), *self.update.tensors().values()])
@@ -287,20 +293,22 @@ class Cohort(Trainee):
         return self.backend.traced and len(self._groups()) > 1 and not self.points.is_cuda
 
     @cached_property
-    def _program(self) -> Program | None:
-        if not self.backend.traced:
-            return None
-        group, key = self._groups()[0], ("gradients", self.shared, self.backend, self._threaded, bool(self.each_step))
-        arguments = self.points[group], rows(self.constants, group), self._batch(self.steps_done, group)
+    def _program(self) -> Program | Untraced:
+        """The losses and gradients of a group, from its weights, its constants and its batch."""
         function = partial(self.stepping.gradients, backend=self.backend, shared=self.shared)
-        options = {"compiled": self.backend.compiled, "hoist": self._threaded and self.habits.random}
-        return self.programs.of((*key, group.stop), function, arguments, rewrites=operations(self.backend), **options)
+        if not self.backend.traced:
+            return Untraced(function)
+        group, key = self._groups()[0], ("gradients", self.shared, self.backend, self._threaded, bool(self.each_step))
+        options = {"compiled": self.backend.compiled, "hoist": self._threaded and self.habits.random, "steady": [2]}
+        with torch.inference_mode(False), torch.no_grad():
+            arguments = self.points[group], rows(self.constants, group), self._batch(self.steps_done, group)
+            return self.programs.of(
+                (*key, group.stop), function, arguments, rewrites=operations(self.backend), **options
+            )
 
-    @cached_property
-    def _gradients(self) -> Gradients:
-        if program := self._program:
-            return lambda weights, constants, batch, draws: program(weights, constants, batch, drawn=draws)
-        return lambda *arguments: self.stepping.gradients(*arguments[:3], self.backend, self.shared)  # type: ignore[call-arg]
+    def _prepared(self, batch: Batch) -> Part:
+        """A batch with all the work that depends on it alone, which members that share it need not repeat."""
+        return self._program.part(2, batch)
 
     def _draw(self, step: int) -> Draws:
         """Seed the generators as a Task does, and make the draws that have been hoisted out of the program."""
@@ -308,7 +316,7 @@ class Cohort(Trainee):
             return ()
         program = self._program  # tracing draws numbers too
         self.first.batches.seed_generators(step, Stream.FORWARD)
-        return program.draw() if program else ()
+        return program.draw()
 
     def _weights(self, points: Tensor, group: slice) -> Tensor:
         basis = stacked([task.basis for task in self.tasks[group]])

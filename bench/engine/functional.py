@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from bench.engine.rewrites import LAYERS
+from bench.engine.rewrites import layers
 from bench.engine.route import Backend
 from bench.probes.batch import take
 from bench.probes.binding import Bound, Tensors
-from bench.probes.fast.kernels import CHANNELS_LAST, PLANES, Replacing
+from bench.probes.fast.kernels import PLANES, Replacing
 from bench.probes.isolation import unfused_attention
 from bench.probes.layout import Layout
 from bench.problem import Batch, Problem
@@ -39,7 +39,9 @@ class Functional:
         with torch.enable_grad():
             leaf = weights.detach().requires_grad_()
             loss = self._each(self.loss, leaf, constants, batch, backend, shared).reshape(len(leaf))
-            return loss.detach(), torch.autograd.grad(loss.sum(), leaf)[0]
+            return loss.detach(), torch.autograd.grad(
+                loss, leaf, torch.ones(len(leaf), dtype=loss.dtype, device=loss.device)
+            )[0]
 
     @torch.no_grad()
     def losses(self, weights: Tensor, constants: Tensors, batch: Batch, backend: Backend) -> Tensors:
@@ -63,13 +65,10 @@ class Functional:
             with kernels, unfused_attention():  # members that draw dropout masks have one seed, and so the same masks
                 run = torch.vmap(function.at, (0, None if shared else 0), randomness="same")
                 return run(self.layout.split(weights) | constants, batch)
-        results, layers = (
-            [],
-            {**(CHANNELS_LAST if backend.channels_last else {}), **(LAYERS if backend.rewritten else {})},
-        )
+        results, replacements = [], layers(backend)
         for member, row in enumerate(weights.unbind() if len(weights) > 1 else [weights.squeeze(0)]):
             own = self.layout.split(row) | rows(constants, member)
-            with Replacing(layers) if layers else nullcontext():
+            with Replacing(replacements) if replacements else nullcontext():
                 results.append(function.at(own, _fresh(batch) if shared else take(batch, member)))
         return tree_map(lambda *parts: torch.stack(parts), *results)
 

@@ -14,11 +14,17 @@ from torch import Tensor
 
 from bench.engine.route import Backend
 from bench.probes.fast import matrices
-from bench.probes.fast.kernels import Replacements, is_channels_last
+from bench.probes.fast.kernels import CHANNELS_LAST, Replacements, is_channels_last
 
 aten = torch.ops.aten
 LEAST_ENTRIES = 2**16  # of a tensor: with fewer, further calls cost more than their faster kernels save
 LONGEST_SEQUENCE = 64  # beyond it fused attention is as fast, and takes less memory
+
+
+def layers(backend: Backend) -> Replacements:
+    """The replacements of torch's functions, outside `vmap`. Autograd derives their backward pass."""
+    found = dict(CHANNELS_LAST if backend.channels_last else {}) | dict(matrices.PRODUCTS if backend.onednn else {})
+    return found | ({F.scaled_dot_product_attention: attention} if backend.rewritten else {})
 
 
 def operations(backend: Backend) -> dict[Any, Callable[..., Any]]:
@@ -102,4 +108,3 @@ ANY_CPU = {
     aten.avg_pool2d.default: average_pool,
     aten.upsample_nearest2d.default: doubled_pixels,
 }
-LAYERS: Replacements = {F.scaled_dot_product_attention: attention}  # autograd derives their backward pass

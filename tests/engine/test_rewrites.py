@@ -12,7 +12,7 @@ from bench.engine.plan import choose_route
 from bench.engine.route import Backend, Route
 from bench.engine.tracing import Program
 from bench.probes.fast import matrices
-from bench.probes.fast.kernels import CHANNELS_LAST, Replacing
+from bench.probes.fast.kernels import Replacing
 
 aten = torch.ops.aten
 BACKEND = Backend(traced=True, channels_last=True, rewritten=True, onednn=True)
@@ -68,7 +68,7 @@ def test_a_rewritten_trace_equals_plain_pytorch_in_float64(name):
     function, shapes, present, absent = CASES[name]
 
     def rewritten(*arguments):
-        with Replacing({**CHANNELS_LAST, **rewrites.LAYERS}):
+        with Replacing(rewrites.layers(BACKEND)):
             return function(*arguments)
 
     traced_on, given = ([torch.randn(shape) for shape in shapes] for _ in range(2))

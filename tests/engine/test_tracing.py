@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_map
 
 from bench.engine.tracing import Program, capture
 from bench.probes.fast.kernels import PLANES, Replacing
@@ -29,7 +30,33 @@ def gradient_read_twice(x, w):
     return aten.gelu_backward(delta.view(-1), x.view(-1)), delta.sum()
 
 
+def constant_written_to(x, w):
+    total = torch.zeros(4, 3)
+    before = total + 1
+    total[1:].add_(x[1:] @ w)
+    return before * total
+
+
+def steady_work_written_to(x, w):
+    doubled = 2 * x
+    doubled.unsafe_split(2)[0].mul_(w[0])
+    return doubled.sum(0) + w[1]
+
+
+def statistics_written_unannounced(x, w):
+    mean, variance = torch.zeros(3), torch.ones(3)
+    return F.batch_norm(x, mean, variance, training=True) @ w + mean
+
+
 FUNCTIONS = {
+    "permutations in a row": lambda x, w: (x[:, None] * w).permute(2, 0, -2).transpose(-1, 0).permute(1, 2, 0) + 1,
+    "flattened and joined": lambda x, w: torch.cat([(x @ w).view(-1), w[0], w.T.reshape(-1), x.sum().view(1)]),
+    "joined with another type": lambda x, w: torch.cat([(x @ w).view(-1), w.double().view(-1)]),
+    "a constant that is written to": constant_written_to,
+    "a constant that is returned": lambda x, w: (x @ w, torch.ones(3)[1:], x.exp()),
+    "a tensor from Python": lambda x, w: torch.tensor([1.0, 2.0, 3.0]).mul_(w[0]) + x * torch.tensor([2.0]),
+    "work on one argument that is written to": steady_work_written_to,
+    "statistics that are written unannounced": statistics_written_unannounced,
     "views that undo each other": lambda x, w: x.view(-1).view(2, -1).view(x.shape).t().t().detach() @ w,
     "transposes that undo each other": lambda x, w: x.expand(4, 3).transpose(0, 1).transpose(0, 1) @ w,
     "transposes that do not": lambda x, w: x.expand(2, 4, 3).transpose(0, 1).transpose(1, 2).add(w[0, :2], alpha=2),
@@ -49,6 +76,26 @@ def test_a_trace_gives_the_same_and_leaves_its_arguments(name):
     given = x.clone(), w.clone()
     torch.testing.assert_close(traced(*given), FUNCTIONS[name](x, w))
     torch.testing.assert_close(given, (x, w), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_kept_parts_follow_the_weights_whatever_is_done_to_the_results(name):
+    x, w = torch.randn(4, 3), torch.randn(3, 3)
+    traced = Program(FUNCTIONS[name], (torch.randn(4, 3), w), steady=[0])
+    parts = traced.part(0, x), traced.part(1, w)
+    for _ in range(3):
+        w.normal_()
+        torch.testing.assert_close(results := traced.finish(*parts), FUNCTIONS[name](x, w))
+        tree_map(torch.Tensor.zero_, results)
+
+
+def test_what_has_not_changed_is_not_repeated():
+    x, w = torch.randn(4, 3), torch.randn(9)
+    traced = Program(lambda x, w: (x.exp() + torch.ones(3).cumsum(0)) @ w.view(3, 3).T, (x, w), steady=[0])
+    parts = traced.part(0, x), traced.part(1, w)
+    with torch.profiler.profile() as profile:
+        traced.finish(*parts)
+    assert [event.name for event in profile.events() if not event.cpu_parent] == ["aten::mm"]
 
 
 @pytest.mark.parametrize("shape", [(3, 2, 5, 4, 6), (2, 3, 2, 2), (2, 1, 2, 3, 4)])
