@@ -24,6 +24,7 @@ ONE_WORKLOAD = {
     "quick": f"only=mlp {FEW}",
     "paper": f"only=digits_mlp {FEW}",
     "paper_cpu": f"only=digits_mlp {FEW}",
+    "leaderboard": f"only=fashion_mlp paths.fashion_mnist=photos data.validation=0.2 {FEW}",
     "autoencoder.yaml": "",
     "synthetic": "only=control data.dimension=16",
 }
@@ -71,6 +72,7 @@ def shrunk(name, words):
     keys = dict(word.split("=", 1) for word in words if "=" in word)
     if name == "study":
         extra = f"{SMALL} {BRIEF} {ONE_WORKLOAD.get(keys['study'], FEW)}"
+        extra += " tuning.budget=2 seeds.confirm=0" * (keys["study"] in ("compare.yaml", "leaderboard"))
         extra += " dry_run=true" * (keys.get("launcher") == "slurm")
     elif name == "train":
         extra = f"{SMALL} {FEW * (keys.get('data') not in ('noise', 'zipf') and 'problem' not in keys)}"
