@@ -8,7 +8,7 @@ import torch
 
 from bench.engine.process import keep_freed_memory
 from benchmarks.setting import Setting
-from benchmarks.stock import workload_step
+from benchmarks.stock import Setup, workload_step
 
 
 class Crowd(ExitStack):
@@ -19,9 +19,9 @@ class Crowd(ExitStack):
         self.together = self.enter_context(context.Manager()).Barrier(self.size)
         self.pool = self.enter_context(ProcessPoolExecutor(self.size, context, _start))
 
-    def step(self, name: str, steps: int, channels_last: bool) -> float:
+    def step(self, name: str, setup: Setup, steps: int) -> float:
         """Seconds for each step of any run."""
-        arguments = self.setting, name, steps, True, channels_last, self.together.wait
+        arguments = self.setting, name, setup, steps, True, self.together.wait
         runs = [self.pool.submit(workload_step, *arguments) for _ in range(self.size)]
         return 1 / sum(1 / run.result() for run in runs)
 

@@ -57,8 +57,8 @@ def _norm(x: Any, gain: Any, shift: Any) -> Any:
     return jax.nn.standardize(x, epsilon=1e-5) * gain + shift
 
 
-def jax_step(setting: Setting, task: Task, name: str, members: int) -> tuple[float, float]:
-    """Seconds for each step of each run, and seconds to compile."""
+def jax_timer(setting: Setting, task: Task, name: str, members: int) -> tuple[Callable[[], float], float]:
+    """A function that trains and gives the seconds for each step of each run, and the seconds to compile."""
     model: Callable[[Weights, Any], Any] = {"MLP": mlp, "CNN": cnn, "GPT": gpt}[name]
     arrays = [p.detach().cpu().numpy() for p in task.model.parameters()]
     weights = [jnp.asarray(a.transpose(2, 3, 1, 0) if a.ndim == 4 else a.T) for a in arrays]
@@ -88,5 +88,5 @@ def jax_step(setting: Setting, task: Task, name: str, members: int) -> tuple[flo
     began = setting.now()
     program = jax.jit(train).lower(*arguments).compile()
     compiling = setting.now() - began
-    (seconds,) = setting.race(lambda: jax.block_until_ready(program(*arguments)), repeats=3)
-    return seconds / (STEPS * members), compiling
+    jax.block_until_ready(program(*arguments))
+    return lambda: setting.seconds(lambda: jax.block_until_ready(program(*arguments))) / (STEPS * members), compiling

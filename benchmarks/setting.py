@@ -1,5 +1,6 @@
 """The machine, the workloads, and how a result is timed and shown."""
 
+import re
 import shlex
 import statistics
 import time
@@ -54,6 +55,10 @@ class Setting:
     paths: Mapping[str, str]
     study: Path | None = None
     study_seconds: float | None = None
+    only: str = ""  # a regular expression
+
+    def wants(self, work: str) -> bool:
+        return re.search(self.only, work) is not None
 
     @property
     def gpu(self) -> bool:

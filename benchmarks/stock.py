@@ -2,7 +2,9 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -15,29 +17,67 @@ from bench.engine.supervised import mean_loss
 from bench.engine.task import Task
 from benchmarks.setting import WORKLOADS, Setting
 
-WARM_UP = 10
+WARM_UP = 5
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """One that we and the rival both run."""
+
+    words: str  # that choose it in our commands
+    target: str
+    lr: float
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+OPTIMIZERS = {
+    "AdaGrad": Optimizer("optim=adagrad", "torch.optim.Adagrad", 0.01, {"eps": 1e-8}),
+    "Lion": Optimizer("optim=custom optim._target_=pytorch_optimizer.Lion", "pytorch_optimizer.Lion", 3e-4),
+    "NAdam": Optimizer("optim=custom optim._target_=torch.optim.NAdam", "torch.optim.NAdam", 1e-3),
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a user of stock Lightning can choose for speed. AdaGrad is fused on a CPU, whatever `foreach` is."""
+
+    optimizer: str = "AdaGrad"
+    foreach: bool = True
+    channels_last: bool = False
+
+
+def setups(setting: Setting, model: str, optimizer: str) -> list[Setup]:
+    loops = (True,) if optimizer == "AdaGrad" or setting.gpu else (True, False)
+    layouts = (False, True) if "CNN" in model else (False,)
+    return [Setup(optimizer, foreach, layout) for foreach in loops for layout in layouts]
 
 
 class Stock(LightningModule):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, setup: Setup | None = None) -> None:
         super().__init__()
-        self.model = model
+        self.chosen = setup or Setup()
+        self.model = model.to(memory_format=torch.channels_last) if self.chosen.channels_last else model  # type: ignore[call-overload]
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         return mean_loss(self.model, batch)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adagrad(self.parameters(), lr=0.01, eps=1e-8, fused=self.device.type == "cpu" or None)
+        optimizer, fused = (
+            OPTIMIZERS[self.chosen.optimizer],
+            self.chosen.optimizer == "AdaGrad" and self.device.type == "cpu",
+        )
+        speed = {"fused": True} if fused else {"foreach": self.chosen.foreach}
+        return resolve_name(optimizer.target)(self.parameters(), lr=optimizer.lr, **optimizer.options, **speed)
 
 
 class Pace(Callback):
-    """Seconds for each optimizer step after the first `skip` Lightning steps, and the seconds of those."""
+    """Seconds for each optimizer step after the first `skip` Lightning steps."""
 
     def __init__(self, setting: Setting, skip: int, steps: Callable[[Trainer], int]) -> None:
         self.setting, self.skip, self.steps = setting, skip, steps
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.began = self.setting.now()
+        self.warm, self.warm_steps = self.setting.now(), self.steps(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, _: Any, __: Any, index: int) -> None:
         if index == self.skip - 1:
@@ -45,7 +85,6 @@ class Pace(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.step = (self.setting.now() - self.warm) / (self.steps(trainer) - self.warm_steps)
-        self.preparation = max(0.0, self.warm - self.began - self.step * self.warm_steps)
 
 
 def fit(
@@ -67,21 +106,18 @@ def loader(setting: Setting, task: Task, steps: int) -> DataLoader[Any]:
     return DataLoader(examples, task.batches.size, sampler=sampler, pin_memory=setting.gpu)
 
 
-def stock_step(setting: Setting, task: Task, steps: int, resident: bool) -> float:
+def stock_step(setting: Setting, task: Task, steps: int, resident: bool, setup: Setup | None = None) -> float:
     """Seconds for each step. `resident` replaces the DataLoader by batches gathered on the device, as ours are."""
     pace, total = Pace(setting, WARM_UP, lambda trainer: trainer.global_step), WARM_UP + steps
-    fit(
-        setting, Stock(task.model), [pace], task.batches.between(0, total) if resident else loader(setting, task, total)
-    )
+    batches = task.batches.between(0, total) if resident else loader(setting, task, total)
+    fit(setting, Stock(task.model, setup), [pace], batches)
     return pace.step
 
 
 def workload_step(
-    setting: Setting, name: str, steps: int, resident: bool, channels_last: bool, ready: Callable[[], object] = object
+    setting: Setting, name: str, setup: Setup, steps: int, resident: bool, ready: Callable[[], object] = object
 ) -> float:
     """`stock_step` for a new model. It calls `ready` just before it trains."""
     task = build_task(setting.settings(WORKLOADS[name]), setting.device)
-    if channels_last:
-        task.model.to(memory_format=torch.channels_last)
     ready()
-    return stock_step(setting, task, steps, resident)
+    return stock_step(setting, task, steps, resident, setup)

@@ -1,80 +1,120 @@
-"""A step of a cohort, beside stock Lightning and JAX. All run AdaGrad, with TF32 on a GPU."""
+"""A step of a cohort, beside stock Lightning, JAX and the arithmetic limit. On a GPU all use TF32."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
+from itertools import groupby
 from statistics import median
-
-from torch import nn
+from typing import Literal
 
 from bench.config.settings import Machine
 from bench.engine.assembly import build_task
 from bench.engine.plan import build_cohort, choose_route
 from bench.probes.isolation import tensor_float
+from benchmarks.arithmetic import flops_of_step, flops_per_second
 from benchmarks.crowd import Crowd
 from benchmarks.setting import WORKLOADS, Row, Setting
-from benchmarks.stock import Pace, fit, workload_step
+from benchmarks.stock import OPTIMIZERS, Pace, fit, setups, workload_step
 
 LONG_RUN = 10_000  # the backend is the one that a run of so many steps would get
-ROUNDS = 3  # in which the rivals and we take turns
-GPU_COHORTS = [(1, 64, True), (1, 1, True), (1, 1, False), (5, 2, False)]  # seeds, step sizes, compiled
-CPU_COHORTS = [(1, 16, False), (1, 16, True), (5, 2, False)]
+ROUNDS = 5  # in which the rivals and we take turns
+MODELS, SMALL_MODELS, STRANGERS = ("MLP", "CNN", "GPT"), ("digits MLP", "digits CNN"), ("Lion", "NAdam")
+CROWD, JAX, LIMIT = "Lightning, a process for each core", "JAX jit(scan(vmap))", "the arithmetic limit"
+
+Timer = Callable[[], float]  # trains for a while, and gives the seconds for one step of one run
+
+
+@dataclass(frozen=True)
+class Work:
+    model: str
+    optimizer: str
+    seeds: int
+    rates: int
+    compile: bool | Literal["auto"] = "auto"
+
+    def __str__(self) -> str:
+        members = f"{self.seeds} seed{'s' * (self.seeds > 1)} × {self.rates}"
+        return f"{self.model}, {self.optimizer}, {members}{', compiled' * (self.compile is True)}"
+
+    @property
+    def headline(self) -> bool:
+        """Whether JAX and the arithmetic limit are shown beside it."""
+        return self.model in MODELS and self.optimizer == "AdaGrad" and self.rates >= 16
 
 
 def rows(setting: Setting) -> Iterator[Row]:
-    names = ("MLP", "CNN", "GPT") if setting.gpu else ("MLP", "CNN", "GPT", "digits MLP", "digits CNN")
+    works = [work for work in _works(setting) if setting.wants(str(work))]
     with tensor_float(setting.gpu), nullcontext() if setting.gpu else Crowd(setting) as crowd:
-        for name in names:
-            yield from _workload(setting, name, crowd)
+        for _, alike in groupby(works, lambda work: (work.model, work.optimizer)):
+            yield from _race(setting, list(alike), crowd)
 
 
-def _workload(setting: Setting, name: str, crowd: Crowd | None) -> Iterator[Row]:
-    heavy = not setting.gpu and name in ("CNN", "GPT")
-    task, steps = build_task(setting.settings(WORKLOADS[name]), setting.device), 60 if heavy else 200
-    layouts = (False, True) if any(isinstance(layer, nn.Conv2d) for layer in task.model.modules()) else (False,)
-    rivals: dict[str, Callable[[bool], float]] = {
-        "Lightning, DataLoader": partial(workload_step, setting, name, steps, False),
-        "Lightning, data on the device": partial(workload_step, setting, name, steps, True),
-    }
-    if crowd:
-        rivals["Lightning, a process for each core"] = partial(crowd.step, name, steps)
-    cohorts = GPU_COHORTS if setting.gpu else CPU_COHORTS
-    rounds = [
-        (
-            {(rival, layout): rivals[rival](layout) for rival in rivals for layout in layouts},
-            {key: _cohort_step(setting, name, *key, 8 if heavy else 256) for key in cohorts},
-        )
-        for _ in range(ROUNDS)
-    ]
-    for key in cohorts:
-        seeds, rates, compiled = key
-        ours, preparation = median(own[key][0] for _, own in rounds), rounds[0][1][key][1]
-        work = f"{name}, {seeds} seed{'s' * (seeds > 1)} × {rates}{', compiled' * compiled}"
+def _works(setting: Setting) -> Iterator[Work]:
+    for model in MODELS if setting.gpu else MODELS + SMALL_MODELS:
+        if setting.gpu:
+            cohorts = [(1, 64, True), (1, 1, True), (1, 1, False), (5, 2, False)]
+        else:  # compiling takes longer than all the rest
+            cohorts = [(1, 16, False), (5, 2, False), *([(1, 16, True)] if "compiled" in setting.only else [])]
+        yield from (Work(model, "AdaGrad", *cohort) for cohort in cohorts)
+        yield from (Work(model, name, 1, 64 if setting.gpu else 16) for name in STRANGERS if model in MODELS)
+
+
+def _race(setting: Setting, works: Sequence[Work], crowd: Crowd | None) -> Iterator[Row]:
+    """These works have one model and one optimizer."""
+    model, heavy = works[0].model, not setting.gpu and works[0].model in ("CNN", "GPT")
+    task = build_task(setting.settings(WORKLOADS[model]), setting.device)
+    rivals, notes = _lightning(setting, works[0], crowd, 30 if heavy else 200), {}
+    if headline := next((work for work in works if work.headline), None):
+        if find_spec("jax") and not heavy:  # on a CPU, JAX is slower than Lightning on the other two models
+            from benchmarks.jax_rival import jax_timer
+
+            rivals[JAX], compiling = jax_timer(setting, task, model, headline.rates)
+            notes[JAX] = f"JAX: {compiling:.1f} s to compile"
+        flops = flops_of_step(task)
+        rivals[LIMIT] = lambda: flops / flops_per_second(setting)
+    ours = {work: _cohort_timer(setting, work, 8 if heavy else 64) for work in works}
+    timers: dict[Work | str, Timer] = {work: timer for work, (timer, _) in ours.items()} | rivals  # type: ignore[assignment]
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(ROUNDS)]
+    seconds = {name: (min if name == LIMIT else median)(each[name] for each in rounds) for name in timers}
+    if headline:
+        notes[LIMIT] = f"{flops / 1e6:,.0f} MFLOP at {flops / seconds[LIMIT] / 1e9:,.0f} GFLOP/s"
+    for work, (_, note) in ours.items():
         for rival in rivals:
-            theirs = min(median(stock[rival, layout] for stock, _ in rounds) for layout in layouts)
-            yield Row(work, ours, rival, theirs, "µs", f"{preparation:.1f} s to prepare")
-        if rates == 64 and find_spec("jax"):
-            from benchmarks.jax_rival import jax_step
-
-            theirs, compiling = jax_step(setting, task, name, rates)
-            yield Row(work, ours, "JAX jit(scan(vmap))", theirs, "µs", f"JAX: {compiling:.1f} s to compile")
+            if work.headline or rival not in notes:
+                yield Row(str(work), seconds[work], rival, seconds[rival], "µs", notes.get(rival, note))
 
 
-def _cohort_step(
-    setting: Setting, name: str, seeds: int, rates: int, compiled: bool, steps: int
-) -> tuple[float, float]:
-    """Seconds for each step of each run, inside a Trainer, and seconds spent on the trial, tracing and compiling."""
-    each = [setting.settings(f"{WORKLOADS[name]} seed={seed}") for seed in range(seeds)]
-    runs = [
-        replace(settings, lr=0.01 * 2 ** (-index / 8), steps=LONG_RUN) for settings in each for index in range(rates)
-    ]
+def _lightning(setting: Setting, work: Work, crowd: Crowd | None, steps: int) -> dict[str, Timer]:
+    """Each way to run stock Lightning, in the setup that a first round finds fastest for it."""
+    ways: dict[str, Callable[..., float]] = {CROWD: crowd.step} if crowd else {}
+    if setting.gpu or work.optimizer == "AdaGrad":
+        ways["Lightning, data on the device"] = partial(workload_step, setting, resident=True)
+        ways["Lightning, DataLoader"] = partial(workload_step, setting, resident=False)
+    timers: dict[str, Timer] = {}
+    for name, way in ways.items():
+        each = [partial(way, work.model, setup, steps) for setup in setups(setting, work.model, work.optimizer)]
+        timers[name] = min(each, key=lambda timer: timer()) if len(each) > 1 else each[0]
+    return timers
+
+
+def _cohort_timer(setting: Setting, work: Work, steps: int) -> tuple[Timer, str]:
+    """It trains inside a Trainer, with the checks of a real run. The text says what the trial and tracing cost."""
+    optimizer = OPTIMIZERS[work.optimizer]
+    each = [setting.settings(f"{WORKLOADS[work.model]} {optimizer.words} seed={seed}") for seed in range(work.seeds)]
+    rates = [optimizer.lr * 2 ** (-index / 8) for index in range(work.rates)]
+    runs = [replace(settings, lr=lr, steps=LONG_RUN) for settings in each for lr in rates]
     began = time.perf_counter()
-    chosen, route = choose_route(runs, Machine(compile=compiled), setting.device)
-    cohort, trial = build_cohort(chosen, route, setting.device), time.perf_counter() - began
-    pace = Pace(setting, 1, lambda trainer: cohort.steps_done)
-    span = min(steps, cohort.span)
-    fit(setting, cohort, [pace], iter([2, *range(2 + span, 3 + steps, span)]))
-    return pace.step / len(chosen), trial + pace.preparation
+    chosen, route = choose_route(runs, Machine(compile=work.compile), setting.device)
+    cohort = build_cohort(chosen, route, setting.device)
+    cohort.advance(2)
+    note, span = f"{setting.now() - began:.1f} s to prepare", min(steps, cohort.span)
+
+    def timer() -> float:
+        pace, start = Pace(setting, 0, lambda trainer: cohort.steps_done), cohort.steps_done // span * span
+        fit(setting, cohort, [pace], iter(range(start + span, start + steps + 1, span)))
+        return pace.step / len(chosen)
+
+    return timer, "; ".join([note, *[f"{len(chosen)} at once"] * (len(chosen) < len(runs)), *route.why])
