@@ -9,7 +9,7 @@ from bench.engine.assembly import choose_device
 from bench.engine.process import keep_freed_memory
 from benchmarks.setting import Setting
 
-GROUPS = ("training", "own_code", "noise", "products", "warm_start", "interfaces", "scaling", "study")
+GROUPS = ("training", "own_code", "noise", "products", "probes", "warm_start", "interfaces", "scaling", "study")
 
 
 def main() -> None:
@@ -19,7 +19,7 @@ def main() -> None:
         "--only",
         default="",
         metavar="PATTERN",
-        help="of the training group, only the works in whose name this is found: '^MLP', 'Lion|NAdam' or 'compiled'",
+        help="of training, products, probes and interfaces, only the works in whose name this is found, as 'GPT|Lion'",
     )
     parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
     parser.add_argument("--root", help="torchvision's folder, if Fashion-MNIST is there already")

@@ -1,63 +1,110 @@
-"""Each interface that users call, on small inputs and on large ones. Commands are timed whole, as new processes."""
+"""Each feature through each interface, on a small input and on a large one, and then whole commands."""
 
 import os
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from torch import Tensor
-
-from bench.callbacks import GradientDensity, GradientNoise
+from bench.callbacks import GradientNoise
 from bench.config import plugins
 from bench.config.overrides import choices
-from bench.engine.assembly import build_task
-from bench.engine.supervised import mean_loss
+from bench.predict import predict
 from bench.probes import measure
-from benchmarks.noise import cross_entropy
-from benchmarks.products import EXAMPLES
-from benchmarks.setting import WORKLOADS, Row, Setting
-from benchmarks.stock import Stock, fit, loader
+from benchmarks import users
+from benchmarks.cases import Case, in_process, timed
+from benchmarks.setting import Row, Setting
+from benchmarks.stock import fit
 
-LIGHT = ("model=mlp data=fashion_mnist", "model=cnn data=fashion_mnist", "model=gpt data=shakespeare")
+STEPS = 400
+SIZES = {  # the width of the user's network, a pretrained model, sentences in its Trainer, and a dial's network
+    "small": (16, f"{users.MINILM} model.lora=8 data=sst2 data.max_length=16", 32, "mlp"),
+    "large": (256, "distilbert/distilgpt2 data=pydoc data.context=16", 512, "gpt"),
+}
+NADAM, MINE = "optim=custom optim._target_=torch.optim.NAdam", "+probes.extra.mine._target_=benchmarks.users.along"
+BRIEFLY = "seeds.tune=1 seeds.confirm=1 seeds.compare=2"
+STUDY = """
+workloads: {{own: {problem} probes.count=4 probes.curvature=false}}
+optimizers: {{sgd: optim=sgd, other: {optimizer}}}
+bases: [plain]
+"""
 
 
 def rows(setting: Setting) -> Iterator[Row]:
+    from transformers import Trainer  # noqa: F401  (its seconds of imports belong to no row)
+
     with tempfile.TemporaryDirectory() as name:
-        yield from _commands(setting, Path(name))
+        for size in SIZES:
+            yield from timed(setting, _features(setting, size, Path(name)), f", {size}")
+        yield from timed(setting, _commands(setting))
         yield from _loading(setting, Path(name))
-    yield from _library(setting)
-    yield from _curvature(setting)
 
 
-def command(module: str, words: Sequence[str], status: int = 0) -> float:
-    """Its seconds."""
-    began = time.perf_counter()
-    if subprocess.run([sys.executable, "-m", module, *words], capture_output=True).returncode != status:
-        raise RuntimeError(f"python -m {module} {' '.join(words)} failed.")
-    return time.perf_counter() - began
+def _features(setting: Setting, size: str, folder: Path) -> dict[str, Case]:
+    """These run in this process, so their times leave out the imports."""
+    width, pretrained, sentences, network = SIZES[size]
+    train, study, guess = (partial(in_process, setting, module) for module in ("train", "study", "predict"))
+    own = f"problem=custom problem._target_=benchmarks.users.problem +problem.width={width} steps={STEPS}"
+    light, sweep = f"{own} probes=light", f"-m {own} probes=off optim.lr=1e-4,3e-4,1e-3,3e-3"
+    tuning = f"model=pretrained model.name={pretrained} data.subset=8 data.test_subset=8 batch_size=2"
+    for name, optimizer in {"ours": "optim=adam", "own": f"{NADAM} optim.lr=0.001"}.items():
+        (folder / f"{name}.yaml").write_text(STUDY.format(problem=own, optimizer=optimizer))
+
+    def measured(**options: object) -> object:
+        problem = users.problem(width)
+        problem.model.to(setting.device)
+        return measure(problem, batch_size=users.BATCH, curvature_examples=256, **options)  # type: ignore[arg-type]
+
+    def lightning(*callbacks: GradientNoise) -> None:
+        fit(setting, users.Regressor(width), callbacks, users.batches(width, STEPS))
+
+    noise, mine = partial(GradientNoise, users.Regressor.loss, STEPS // 10), {"mine": users.along}
+    return {
+        "stock Lightning": Case(lambda _: lightning()),
+        "Lightning's callback": Case(lambda _: lightning(noise()), "stock Lightning"),
+        "own probe, Lightning's callback": Case(lambda _: lightning(noise(extra=mine)), "Lightning's callback"),
+        "Problem, bench.train": Case(train(light), "Lightning's callback"),
+        "from_lightning, bench.train": Case(
+            train(light.replace("users.problem", "users.from_lightning")), "Problem, bench.train"
+        ),
+        "own probe, bench.train": Case(train(f"{light} {MINE}"), "Problem, bench.train"),
+        "Problem, measure": Case(lambda _: measured()),
+        "own probe, measure": Case(lambda _: measured(curvature=False, extra=mine)),
+        "Problem, bench.train -m": Case(train(f"{sweep} optim=adam")),
+        "own optimizer, bench.train -m": Case(train(f"{sweep} {NADAM}"), "Problem, bench.train -m"),
+        "Problem, bench.study": Case(study(f"study={folder / 'ours.yaml'} {BRIEFLY}")),
+        "own optimizer, bench.study": Case(study(f"study={folder / 'own.yaml'} {BRIEFLY}"), "Problem, bench.study"),
+        "dial, bench.study": Case(study(f"study=dials 'only=[{network},curvature]' steps=50 {BRIEFLY}")),
+        "Problem, bench.predict": Case(guess(own)),
+        "race, bench.predict": Case(guess(f"{own} race=true"), "Problem, bench.study"),
+        "race, predict()": Case(lambda _: predict(users.problem(width), batch_size=32, steps=STEPS, race=True)),
+        "pretrained, bench.train": Case(train(f"{tuning} steps=4 probes=light probes.count=1")),
+        "pretrained, bench.predict": Case(guess(tuning)),
+        "stock Hugging Face Trainer": Case(partial(users.fine_tune, sentences, False)),
+        "Hugging Face's callback": Case(partial(users.fine_tune, sentences, True), "stock Hugging Face Trainer"),
+    }
 
 
-def _commands(setting: Setting, out: Path) -> Iterator[Row]:
-    def train(line: str, *more: str) -> float:
-        return command("bench.train", [*more, *setting.words(line), f"out={tempfile.mkdtemp(dir=out)}"])
+def _commands(setting: Setting) -> dict[str, Case]:
+    """These are new processes, timed whole."""
 
-    yield Row("bench.train --help", command("bench.train", ["--help"]))
-    yield Row("bench.train, a mistyped name", command("bench.train", ["optim=adagard"], status=2))
-    yield Row("bench.train optim=adagrad", train("optim=adagrad"), "no curvature", train("probes.curvature=false"))
-    for line in LIGHT:
-        off, light = (train(f"{line} probes={probes}") for probes in ("off", "light"))
-        yield Row(f"bench.train {line} probes=light", light, "probes=off", off, note=f"adds {light / off - 1:.0%}")
-    line = f"{LIGHT[0]} probes=light"
-    sweep = train(line, "-m", "optim.lr=0.01,0.03", "seed=range(0,5)")
-    yield Row(f"bench.train -m {line}, 5 seeds × 2", sweep, "ten times one run", 10 * train(line))
-    quick = [*setting.words("study=quick"), f"out={out / 'quick'}"]
-    yield Row("bench.study study=quick", command("bench.study", quick))
-    yield Row("bench.report of that study", command("bench.report", quick[-1:]))
-    yield Row("bench.lower_bound", command("bench.lower_bound", ["optim=adagrad", f"out={out / 'bound'}"]))
+    def command(module: str, *words: str, status: int = 0) -> Case:
+        def work(out: Path) -> None:
+            line = [sys.executable, "-m", f"bench.{module}", f"out={out}", *words]
+            if subprocess.run(line, capture_output=True).returncode != status:
+                raise RuntimeError(f"{' '.join(line)} failed.")
+
+        return Case(work)
+
+    return {
+        "command: bench.train --help": command("train", "--help"),
+        "command: bench.train, a mistyped name": command("train", "optim=adagard", status=2),
+        "command: bench.train optim=adagrad": command("train", *setting.words("optim=adagrad")),
+        "command: bench.study study=quick": command("study", *setting.words("study=quick")),
+        "command: bench.lower_bound": command("lower_bound", "optim=adagrad"),
+    }
 
 
 def _loading(setting: Setting, out: Path) -> Iterator[Row]:
@@ -65,42 +112,11 @@ def _loading(setting: Setting, out: Path) -> Iterator[Row]:
     os.environ["BENCH_CACHE"] = str(out / "cache")
     for name in (
         "digits",
-        *(["fashion_mnist"] if setting.root else []),
+        *["fashion_mnist"] * bool(setting.root),
         *(n for n in choices("data") if n in setting.paths),
     ):
-        load = partial(plugins.build, "data", setting.settings(f"data={name}").parts["data"])
-        first = setting.seconds(load)
-        yield Row(f"loading {name}, from the cache", setting.seconds(load), "the first time", first, "ms")
+        if setting.wants(work := f"loading {name}, from the cache"):
+            load = partial(plugins.build, "data", setting.settings(f"data={name}").parts["data"])
+            first = setting.seconds(load)
+            yield Row(work, setting.seconds(load), "the first time", first, "ms")
     os.environ["BENCH_CACHE"] = before or ""
-
-
-def _library(setting: Setting) -> Iterator[Row]:
-    for name, count in (("digits CNN", 1024), ("ResNet-18", 128), ("GPT-10M", 64)):
-        count *= 1 if name == "digits CNN" or not setting.gpu else 16
-        settings = setting.settings(f"{WORKLOADS[name]} data.subset={count}")
-        task = build_task(settings, setting.device)
-        work = partial(measure, task.model, cross_entropy, task.problem.train, 32, curvature=False)
-        yield Row(f"measure, no curvature, {name}, {count:,} examples", setting.seconds(work))
-        steps, probes = (
-            200 if name == "digits CNN" or setting.gpu else 4,
-            [GradientNoise(_loss, 100), GradientDensity()],
-        )
-        fit(setting, Stock(task.model), [], loader(setting, task, 1))  # warms up
-        bare, probed = (
-            setting.seconds(partial(fit, setting, Stock(task.model), callbacks, loader(setting, task, steps)))
-            for callbacks in ([], probes)
-        )
-        yield Row(f"own Trainer, {steps} steps, noise every 100, {name}", probed, "no callbacks", bare)
-
-
-def _curvature(setting: Setting) -> Iterator[Row]:
-    for name, counts in EXAMPLES.items():
-        task = build_task(setting.settings(f"{WORKLOADS[name]} data.subset={counts[setting.gpu]}"), setting.device)
-        began = setting.now()
-        found = measure(task.model, cross_entropy, task.problem.train, 32)
-        work = f"measure with curvature at the start, {name}, {counts[setting.gpu]:,} examples"
-        yield Row(work, setting.now() - began, note=f"{found.products} products for L")
-
-
-def _loss(module: Stock, batch: tuple[Tensor, Tensor]) -> Tensor:
-    return mean_loss(module.model, batch)

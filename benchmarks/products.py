@@ -18,7 +18,8 @@ BLOCKS_AT_A_POINT = 13  # the fewest that a measurement of L takes
 
 def rows(setting: Setting) -> Iterator[Row]:
     for name, counts in EXAMPLES.items():
-        yield _row(setting, name, counts[setting.gpu])
+        if setting.wants(f"products, {name}"):
+            yield _row(setting, name, counts[setting.gpu])
 
 
 def _row(setting: Setting, name: str, count: int) -> Row:

@@ -71,7 +71,7 @@ class Setting:
     def words(self, line: str) -> list[str]:
         """A command line, with the device and the local copy of its data."""
         words = shlex.split(line)
-        data = str(single(words).get("data"))
+        data = next((word.removeprefix("data=") for word in words if word.startswith("data=")), "")
         if data in self.paths:
             words.append(f"data.path={self.paths[data]}")
         elif data == "fashion_mnist" and self.root:
