@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -24,10 +24,11 @@ from bench.engine.population import Population
 from bench.engine.recipe import Recipe
 from bench.engine.rewrites import operations
 from bench.engine.route import Route, ShortcutError
+from bench.engine.rule_update import RuleUpdate
 from bench.engine.task import Task, Trainee
 from bench.engine.tracing import Part, Program, Programs, Untraced, capture
 from bench.engine.trial import Habits, habits_of, require_same_step
-from bench.engine.update import Members, RuleUpdate, SeparateUpdate, StackedUpdate, Update
+from bench.engine.update import Members, SeparateUpdate, StackedUpdate, Update
 from bench.errors import InputError
 from bench.probes.binding import Tensors
 from bench.probes.fast.threads import Workers
@@ -201,8 +202,8 @@ class Cohort(Trainee):
         mixed = self.first.noise or (self.first.basis is not None and not self.first.basis.diagonal)
         members = Members(self.tasks, self.recipes, self.points, frozenset() if mixed else self.habits.unused)
         if rule_of(self.first.optim):
-            return RuleUpdate(members, self.programs if self.backend.compiled else None)
-        return StackedUpdate(members) if route.stacked else SeparateUpdate(members)
+            return RuleUpdate(members, self.backend, self.programs)
+        return StackedUpdate(members) if route.stacked else SeparateUpdate(members, route.turns)
 
     def _groups(self) -> list[slice]:
         """The members that one call moves: all under `vmap`, and otherwise one."""
@@ -242,7 +243,7 @@ class Cohort(Trainee):
                 self._threaded and groups and "_steppers" not in vars(self)
             ):  # trace and compile before the threads start
                 work(groups.pop())
-        with workers.map(work, groups) as results:
+        with self.update.in_threads() if workers.count > 1 else nullcontext(), workers.map(work, groups) as results:
             list(results)
         self.steps_done = steps.stop
 

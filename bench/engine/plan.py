@@ -137,7 +137,7 @@ def _after_trial(runs: Sequence[Settings], route: Route, device: torch.device) -
             cohort = build_cohort(runs, route, device)
             state = cohort.state()
             try:
-                cohort.update.check_every_member()
+                cohort.update.on_trial = True
                 cohort.verify([0])
                 cohort.advance(TRIAL_STEPS)
                 cohort.verify([cohort.tasks.index(task) for task in dict.fromkeys(cohort.tasks)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-Shortcut = Literal["backend", "model", "stacking", "optimizer", "graph"]
+Shortcut = Literal["backend", "model", "stacking", "threads", "optimizer", "graph"]
 NEEDS_GRAPH = "the optimizer differentiates the gradient"
 
 
@@ -49,12 +49,15 @@ class Route:
     stacked: bool = False  # one optimizer under vmap for all members, in place of one for each
     keeps_graph: bool = False  # the optimizer differentiates the gradient
     why: tuple[str, ...] = ()  # what ruled out a faster route
+    turns: bool = False  # members in different threads do not run their optimizers at the same time
 
     def without(self, failure: ShortcutError) -> Route:
         """The fastest route that avoids the failed shortcut."""
         route = replace(self, why=(*self.why, str(failure)))
         if failure.shortcut == "stacking":
             return replace(route, stacked=False)
+        if failure.shortcut == "threads":
+            return replace(route, turns=True)
         if failure.shortcut == "backend" and self.backend and (plainer := self.backend.plainer()):
             return replace(route, backend=plainer, stacked=self.stacked and plainer.vectorised)
         return Route(keeps_graph=self.keeps_graph or failure.shortcut == "graph", why=route.why)
@@ -66,7 +69,8 @@ class Route:
     @classmethod
     def recorded(cls, plan: dict[str, Any]) -> Route:
         backend = plan["backend"] and Backend(**plan["backend"])
-        return cls(backend, plan.get("stacked", False), plan.get("keeps_graph", False), tuple(plan.get("why", ())))
+        why, turns = tuple(plan.get("why", ())), plan.get("turns", True)
+        return cls(backend, plan.get("stacked", False), plan.get("keeps_graph", False), why, turns)
 
     def summary(self, rule: bool) -> dict[str, Any]:
         """Its part of summary.json. `rule` says whether the optimizer is one of our rules."""

@@ -15,20 +15,24 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from bench.state import ATOMS, State, equal, numbers_of, underlying
 
 Result = TypeVar("Result")
 LEVEL = 1  # of a vmap that is inside no other
 FACTORIES = (torch.zeros, torch.ones, torch.empty, torch.full, torch.eye)
-# Functions whose factor must be a number, each written for a factor that is a tensor:
-SCALED: dict[str, Callable[..., Tensor]] = {
-    "add": lambda x, y, factor: x + y * factor,
-    "sub": lambda x, y, factor: x - y * factor,
-    "addcmul": lambda x, y, z, factor: x + y * z * factor,
-    "addcdiv": lambda x, y, z, factor: x + y / z * factor,
+# Functions of x, y and perhaps z, whose factor must be a number. For a factor that is a tensor, each gives the name of
+# a function that computes the same, and the y and z to give it.
+SCALED: dict[str, Callable[..., tuple[str, Tensor, Tensor]]] = {
+    "add": lambda y, factor: ("addcmul", y, factor),
+    "sub": lambda y, factor: ("addcmul", y, -factor),
+    "addcmul": lambda y, z, factor: ("addcmul", y * factor, z),
+    "addcdiv": lambda y, z, factor: ("addcdiv", y * factor, z),
 }
-ELEMENTWISE = ("addcmul_", "addcdiv_", "lerp_", "clamp_", "clamp_min_", "clamp_max_")  # vmap would loop over these
+ELEMENTWISE = ("addcmul", "addcdiv", "lerp", "clamp", "clamp_min", "clamp_max")  # vmap loops over these, or splits them
+ARITHMETIC = frozenset([*SCALED, *ELEMENTWISE, "mul", "div"])
+ROOT_SIZE = 2**14  # numbers, from which `_root` pays
 
 
 def batched(tensor: Tensor, axis: int = 0) -> Tensor:
@@ -70,8 +74,11 @@ def merge(each: Sequence[Any], known: dict[int, Tensor], device: torch.device) -
         return False
     if any(len(other.objects) != len(first.objects) for other in others):
         return False
-    if not all(map(_can_stand_for, zip(*(state.objects for state in states), strict=True))):
-        return False
+    held = {id(item) for place in first.places if not place.by_value for item in place.held}
+    held -= {id(item) for value in first.objects if isinstance(value, tuple) for item in value}
+    for values in zip(*(state.objects for state in states), strict=True):
+        if not (_can_stand_for(values) or (id(values[0]) in held and _are_numbers(values))):
+            return False
     made = dict(known)
 
     def merged(values: Sequence[Any]) -> Any:
@@ -83,6 +90,8 @@ def merge(each: Sequence[Any], known: dict[int, Tensor], device: torch.device) -
             if id(value) not in made:
                 made[id(value)] = value if shared else batched(torch.stack(list(values)).detach())
             return made[id(value)]
+        if _are_numbers(values) and any(other != value for other in values):
+            return tuple(map(merged, zip(*values, strict=True)))
         if type(value) not in ATOMS or all(other == value for other in values):
             return value
         if not all(type(other) in (int, float) for other in values):
@@ -98,6 +107,11 @@ def merge(each: Sequence[Any], known: dict[int, Tensor], device: torch.device) -
     except ValueError:
         return False
     return True
+
+
+def _are_numbers(values: Sequence[Any]) -> bool:
+    """Whether they are tuples of equally many numbers, as `betas` are. `merge` replaces such a tuple as a whole."""
+    return all(type(v) is tuple and len(v) == len(values[0]) and {*map(type, v)} <= {int, float} for v in values)
 
 
 def _can_stand_for(values: Sequence[Any]) -> bool:
@@ -135,6 +149,8 @@ class _OnBatchedTensors(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             return self._attribute(func, args)
+        if name == "__bool__" and axis_of(args[0]) is not None and args[0].numel() == 1:
+            return _agreed(args[0])
         if name.startswith("_foreach_"):
             return self._each(name.removeprefix("_foreach_"), args, kwargs or {})
         result = self._call(func, name, args, dict(kwargs or {}))
@@ -159,16 +175,51 @@ class _OnBatchedTensors(TorchFunctionMode):
     def _call(self, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if (out := kwargs.pop("out", None)) is not None:
             return out.copy_(self._call(func, name, args, kwargs))
-        factor = kwargs.get("alpha", kwargs.get("value"))
-        if isinstance(factor, Tensor) and (formula := SCALED.get(name.removesuffix("_"))):
-            others = [value for key, value in kwargs.items() if key not in ("alpha", "value")]
-            result = formula(*args, *others, factor.to(args[0].dtype))
-            return args[0].copy_(result) if name.endswith("_") else result
-        if name in ELEMENTWISE:
-            tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-            if not all(axis_of(tensor) == 0 and tensor.shape == args[0].shape for tensor in tensors):
-                return args[0].copy_(getattr(Tensor, name[:-1])(*args, **kwargs))
-            plain = {key: underlying(value) if isinstance(value, Tensor) else value for key, value in kwargs.items()}
-            func(*(underlying(value) if isinstance(value, Tensor) else value for value in args), **plain)
-            return args[0]
-        return func(*args, **kwargs)
+        stem, first = name.removesuffix("_"), args[0] if args else None
+        if stem == "sqrt" and isinstance(first, Tensor) and (root := _root(first, name != stem)) is not None:
+            return root
+        if stem not in ARITHMETIC or not isinstance(first, Tensor):
+            return func(*args, **kwargs)
+        if first.dtype == torch.float32 and first.dim():  # or vmap would convert every number to float64 and back
+            args, kwargs = [*map(_narrow, args)], {key: _narrow(value) for key, value in kwargs.items()}
+        if stem in SCALED and isinstance(factor := kwargs.get("alpha", kwargs.get("value")), Tensor):
+            others = [*args[1:], *(value for key, value in kwargs.items() if key not in ("alpha", "value"))]
+            others = [value if isinstance(value, Tensor) else first.new_tensor(value) for value in others]
+            function, *others = SCALED[stem](*others, factor.to(first.device, first.dtype))
+            name = function + name.removeprefix(stem)
+            func, stem, args, kwargs = getattr(Tensor, name), function, [first, *others], {}
+        if stem not in ELEMENTWISE:
+            return func(*args, **kwargs)
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        if not all(axis_of(t) == 0 and t.dtype == first.dtype and t.dim() in (0, first.dim()) for t in tensors):
+            return func(*args, **kwargs) if name == stem else first.copy_(getattr(Tensor, stem)(*args, **kwargs))
+
+        def plain(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            return underlying(value) if value.dim() else underlying(value).view(-1, *[1] * first.dim())
+
+        result = func(*map(plain, args), **{key: plain(value) for key, value in kwargs.items()})
+        return batched(result) if name == stem else first
+
+
+def _narrow(value: Any) -> Any:
+    """A batched tensor that stands for a Python number, as float32."""
+    stands_in = isinstance(value, Tensor) and value.dtype == torch.float64 and not value.dim()
+    return value.float() if stands_in else value
+
+
+def _root(tensor: Tensor, in_place: bool) -> Tensor | None:
+    """1 / (1 / √x), where that is faster: a CPU's `sqrt` takes 8 to 30 times as long on zeros and on tiny numbers."""
+    if not (tensor.is_cpu and tensor.dtype == torch.float32 and underlying(tensor).numel() >= ROOT_SIZE):
+        return None
+    return (tensor.rsqrt_() if in_place else tensor.rsqrt()).reciprocal_()
+
+
+def _agreed(condition: Tensor) -> bool:
+    """Python can take a branch, as in `if weight_decay != 0`, if every run would take it."""
+    with _disable_current_modes():  # a tracer would refuse to give values
+        answers = set(map(bool, underlying(condition).flatten().tolist()))
+    if len(answers) > 1:
+        raise ValueError("the runs take different branches")
+    return answers.pop()

@@ -1,36 +1,38 @@
-"""How a cohort moves its (K, d) points: by one of our rules, or by any `torch.optim.Optimizer`."""
+"""How a cohort moves its (K, d) points, and the two ways in which any `torch.optim.Optimizer` can do so."""
 
 from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch._utils import _unflatten_dense_tensors
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from bench.callbacks.subject import evaluation_weights
 from bench.engine import stacking
 from bench.engine.basis import parameters_in
 from bench.engine.batches import Stream
-from bench.engine.optimizers import FALLBACK_LR, Closure, has_overflowed, rule_of
+from bench.engine.optimizers import Closure, flattened, has_overflowed
 from bench.engine.recipe import Recipe
 from bench.engine.route import ShortcutError
-from bench.engine.tracing import Programs
+from bench.probes.isolation import generator_states
 from bench.state import State
 
 if TYPE_CHECKING:
     from bench.engine.task import Task
-    from optim.rule import Rule
 
 # From the members' losses (k,) and gradients (k, d), the number of earlier steps and their schedules' factors (k, 1).
 Step = Callable[[Tensor, Tensor, int, Tensor], None]
+DRAWS = "the optimizer draws random numbers, so its runs take turns to step"
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Update:
 
     def __init__(self, members: Members) -> None:
         self.members, self.points = members, members.points
+        self.on_trial = False  # set before the first step of a trial, which checks more than training can afford to
         self.layout, self.schedules = members.tasks[0].layout, [recipe.schedule for recipe in members.recipes]
         self.constant = self.schedules[0].constant  # the members agree in this, and in whether they clip
         self.limits = self.points.new_tensor([[each.clip] if each.clip else [] for each in self.schedules])
@@ -83,8 +86,9 @@ class Update:
     def verify(self) -> None:
         """Raise ShortcutError if the members have not been trained as they would have been alone."""
 
-    def check_every_member(self) -> None:
-        """Before the first step of a trial: check all members, where training checks a few."""
+    def in_threads(self) -> AbstractContextManager[None]:
+        """Within it, several steppers run at once, and nothing else draws from the global generators."""
+        return nullcontext()
 
     def factors(self, steps: range) -> Tensor:
         """The schedules' factors on the step sizes: (steps, K, 1), on the host."""
@@ -102,111 +106,47 @@ def clipped(grads: Tensor, limits: Tensor) -> Tensor:
     return grads * ((grads.norm(dim=-1, keepdim=True) + 1e-6).reciprocal() * limits).clamp(max=1)
 
 
-class RuleUpdate(Update):
-    """One of our rules. It is written for many rows, and can be compiled or replayed from a CUDA graph."""
-
-    def __init__(self, members: Members, compiler: Programs | None = None) -> None:
-        super().__init__(members)
-        built: dict[Any, Any] = {part: rule_of(part) for part in {recipe.optim for recipe in members.recipes}}
-        self.rules: list[Rule] = [built[recipe.optim] for recipe in members.recipes]
-        self.compiler, self.decays = compiler, dict[int, Tensor]()
-        self.rates = self.points.new_tensor([[FALLBACK_LR if r.lr is None else r.lr] for r in members.recipes])
-        starts = [(rule.start(self.points[rows]), rows) for rule, rows in self._alike(slice(0, len(self.points)))]
-        if any(start.keys() != starts[0][0].keys() for start, _ in starts):
-            raise ShortcutError("optimizer", "the rule keeps other state for other numbers")
-        # Each member counts its own steps, since members in different threads are at different ones.
-        self.scalars = {name for name, tensor in starts[0][0].items() if not tensor.dim()}
-        self.memory = {
-            name: torch.cat([s[name].repeat(r.stop - r.start) if name in self.scalars else s[name] for s, r in starts])
-            for name in starts[0][0]
-        }
-
-    def stepper(self, rows: slice) -> Step:
-        parts = [(self._stepper(rule, own), own) for rule, own in self._alike(rows)]
-        if len(parts) == 1:
-            return parts[0][0]
-
-        def step(losses: Tensor, grads: Tensor, step: int, factors: Tensor) -> None:
-            for move, own in parts:
-                within = slice(own.start - rows.start, own.stop - rows.start)
-                move(losses, grads[within], step, factors[within])
-
-        return step
-
-    def optimizers(self, member: int) -> list[Optimizer]:
-        parameters = list(parameters_in(self.points[member], self.members.tasks[0].weights).values())
-        optimizer = self.rules[member].optimizer(parameters, float(self.rates[member]))
-        alike = next(rows for _, rows in self._alike(slice(0, len(self.points))) if member < rows.stop)
-        own = {name: t[alike].max() if name in self.scalars else t[member] for name, t in self.memory.items()}
-        optimizer.state[parameters[0]] = own
-        return [optimizer]
-
-    def tensors(self) -> dict[str, Tensor]:
-        return self.memory
-
-    def verify(self) -> None:
-        """A rule must treat each row by itself. It is tried on made-up points and gradients."""
-        points, first, second = torch.randn(3, 2, 5, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-
-        def moved(rule: Rule, rows: slice | int) -> Tensor:
-            point = points[rows].clone()
-            memory = rule.start(point)
-            for grad in (first, second):
-                rule.apply(point, grad[rows].clone(), memory, point.new_ones(1), point.new_zeros(5))
-            return point
-
-        for rule, _ in self._alike(slice(0, len(self.points))):
-            if not torch.allclose(moved(rule, slice(None))[1], moved(rule, 1)):
-                raise ShortcutError("optimizer", "the rule mixes the rows of different runs")
-
-    def _alike(self, rows: slice) -> list[tuple[Rule, slice]]:
-        """The stretches of these members that have one rule."""
-        stretches = [list(same) for _, same in groupby(range(rows.start, rows.stop), lambda m: id(self.rules[m]))]
-        return [(self.rules[same[0]], slice(same[0], same[-1] + 1)) for same in stretches]
-
-    def _stepper(self, rule: Rule, rows: slice) -> Step:
-        points, rates, limits, constant = self.points[rows], self.rates[rows], self.limits[rows], self.constant
-        memory = {name: t[rows][0] if name in self.scalars else t[rows] for name, t in self.memory.items()}
-        if id(rule) not in self.decays:
-            self.decays[id(rule)] = rule.decay(self.members.tasks[0].weights.values()).detach()
-            for name in self.members.unused:
-                self.layout.split(self.decays[id(rule)])[name].zero_()
-        decay = self.decays[id(rule)]
-
-        def apply(
-            points: Tensor, grads: Tensor, memory: Any, rates: Tensor, decay: Tensor, limits: Tensor, factors: Tensor
-        ) -> None:
-            rule.apply(points, clipped(grads, limits), memory, rates if constant else rates * factors, decay)
-
-        run: Callable[..., None] = apply
-        if self.compiler is not None and len({id(each) for each in self.rules}) == 1:
-            key = "update", len(points), repr((rule, constant, limits.shape))
-            run = self.compiler.of(
-                key, apply, (points, points, memory, rates, decay, limits, rates.clone()), compiled=True
-            )
-        return lambda losses, grads, step, factors: run(points, grads, memory, rates, decay, limits, factors)
-
-
 class SeparateUpdate(Update):
-    """An optimizer for each member, on the gradient that the cohort computes."""
+    """An optimizer for each member, on the gradient that the cohort computes.
 
-    def __init__(self, members: Members) -> None:
+    Optimizers share the global generators, which are seeded for each step. So members in different threads must take
+    `turns` if the optimizer draws from those. Otherwise they step at once, and the generators are watched.
+    """
+
+    def __init__(self, members: Members, turns: bool) -> None:
         super().__init__(members)
+        self.turns, self.at_once = turns, False
         self.each = [_Driver(members, member) for member in range(len(self.points))]
         self.points.copy_(torch.stack([driver.point() for driver in self.each]))  # building one may move the weights
-        self.lock = threading.Lock()  # optimizers share the global generators
+        self.lock = threading.Lock()
         first, last = (State(optimizer=driver.optimizers.each) for driver in (self.each[0], self.each[-1]))
         shared = [value for value in first.objects if id(value) in last.numbers and first is not last]
         self.shared = State(shared=shared if len(self.each) > 1 else [])
 
     def stepper(self, rows: slice) -> Step:
+        drivers, limits = self.each[rows], self.limits[rows]
+        points = [list(self.layout.split(point).values()) for point in self.points[rows]]
+
         def step(losses: Tensor, grads: Tensor, step: int, factor: Tensor) -> None:
-            members = zip(self.each[rows], self.points[rows], losses, clipped(grads, self.limits[rows]), strict=True)
+            members = zip(drivers, points, losses.unbind(), clipped(grads, limits).unbind(), strict=True)
             for driver, point, loss, grad in members:
-                with self.lock:
-                    point.copy_(driver.step_alone(loss, grad, step))
+                if self.at_once:
+                    with _NoDraws() if self.on_trial else nullcontext():
+                        driver.step_alone(loss, grad, step, seeded=False)
+                else:
+                    with self.lock:
+                        driver.step_alone(loss, grad, step)
+                torch._foreach_copy_(point, list(driver.parameters.values()))
 
         return step
+
+    @contextmanager
+    def in_threads(self) -> Iterator[None]:
+        before, self.at_once = generator_states(self.points.device), not self.turns
+        yield
+        self.at_once = False
+        if not self.turns and generator_states(self.points.device) != before:
+            raise ShortcutError("threads", DRAWS)
 
     def optimizers(self, member: int) -> list[Optimizer]:
         return self.each[member].optimizers.each
@@ -249,14 +189,17 @@ class StackedUpdate(Update):
 
     def stepper(self, rows: slice) -> Step:
         def step(losses: Tensor, grads: Tensor, step: int, factor: Tensor) -> None:
+            if self.each and self.on_trial:
+                self.witnesses = dict(list(enumerate(self.each))[1:])
             self.each.clear()
             grads, checks = clipped(grads, self.limits), []
             for member, witness in self.witnesses.items():
                 witness.move_to(before := self.points[member].clone())
-                checks.append((member, witness.step_alone(losses[member].clone(), grads[member].clone(), step), before))
+                witness.step_alone(losses[member].clone(), grads[member].clone(), step)
+                checks.append((member, witness.point(), before))
             # With other random numbers than the witness had, a randomised optimizer cannot pass for stackable.
             self.stacked.task.batches.seed_generators(step, Stream.BUILDING)
-            parts = {name: stacking.batched(part) for name, part in self.layout.split(grads).items()}
+            parts = [stacking.batched(part) for part in self.layout.split(grads).values()]
             self._run(partial(self.stacked.step, stacking.batched(losses), parts, self._factor(step)))
             for member, expected, before in checks:
                 self._compare(self.points[member], expected, before)
@@ -281,9 +224,6 @@ class StackedUpdate(Update):
         witnesses = [optimizer for witness in self.witnesses.values() for optimizer in witness.optimizers.each]
         return State(stacked=self.stacked.optimizers.each, witness=witnesses)
 
-    def check_every_member(self) -> None:
-        self.witnesses = dict(list(enumerate(self.each))[1:])
-
     def _factor(self, step: int) -> Any:
         """The schedules' factor: a number if the members agree in it, and otherwise a batched tensor."""
         if self.constant or len(set(self.schedules)) == 1:
@@ -301,8 +241,9 @@ class StackedUpdate(Update):
         """Rounding may flip the sign of a number near 0, and so a few coordinates of a step such as Lion's."""
         rounding, step = torch.finfo(found.dtype).eps, (expected - before).abs_()
         allowed = step.add_(step.mean()).mul_(max(1e3 * rounding, 1e-6)).add_(before.abs(), alpha=4 * rounding)
-        wrong = ((found - expected).abs_() <= allowed).logical_not_().logical_and_(allowed.isfinite())
-        for part in wrong.split(self.layout.sizes) if wrong.any() else ():
+        if ((errors := (found - expected).abs_()) - allowed).amax() <= 0:
+            return
+        for part in (errors <= allowed).logical_not_().logical_and_(allowed.isfinite()).split(self.layout.sizes):
             if part.sum() > len(part) // 1000 + (len(part) >= 8):
                 raise ShortcutError("stacking", "under vmap the optimizer takes another step than alone")
 
@@ -316,48 +257,59 @@ class _Driver:
         self.optimizers = self.task.optimizer_for(self.parameters, self.recipe.optim, self.recipe.lr)
 
     def point(self) -> Tensor:
-        return self.task.layout.join(self.parameters.values()).detach()
+        return flattened(self.parameters.values())
 
     def move_to(self, point: Tensor) -> None:
-        for parameter, part in zip(self.parameters.values(), self.task.layout.split(point).values(), strict=True):
-            parameter.data.copy_(part)
+        torch._foreach_copy_([parameter.data for parameter in self.parameters.values()], self._split(point))
 
     def factor(self, step: int) -> float | None:
         """On the step size. None without a schedule, so that an optimizer may change its own."""
         return None if self.recipe.schedule.constant else self.recipe.schedule.factor(step, self.task.total_steps)
 
-    def step(
-        self, loss: Tensor, grads: dict[str, Tensor], factor: float | None, closure: Closure | None = None
-    ) -> None:
+    def step(self, loss: Tensor, grads: Sequence[Tensor], factor: float | None, closure: Closure | None = None) -> None:
         if factor is not None:
             self.optimizers.scale_lr(factor)
-        for name, parameter in self.parameters.items():
-            parameter.grad = None if name in self.unused else grads[name]
+        for (name, parameter), grad in zip(self.parameters.items(), grads, strict=True):
+            parameter.grad = None if name in self.unused else grad
         self.optimizers.follow(loss, closure)
         for parameter in self.parameters.values():
             parameter.grad = None
 
-    def step_alone(self, loss: Tensor, grad: Tensor, step: int) -> Tensor:
-        """Returns the new point."""
-        self.task.batches.seed_generators(step, Stream.UPDATE)
+    def step_alone(self, loss: Tensor, grad: Tensor, step: int, seeded: bool = True) -> None:
+        if seeded:
+            self.task.batches.seed_generators(step, Stream.UPDATE)
         try:
             for optimizer in self.optimizers.clearing:
                 before = self.point().nan_to_num()
                 optimizer.zero_grad()
                 if not torch.equal(before, self.point().nan_to_num()):
                     raise ShortcutError("optimizer", "the optimizer moves the weights before the gradient is taken")
-            self.step(loss, self.task.layout.split(grad), self.factor(step), _refuse_closure)
+            self.step(loss, self._split(grad), self.factor(step), _refuse_closure)
         except Exception as error:
             if not has_overflowed([grad]):
                 raise ShortcutError.of("optimizer", "the optimizer fails on a cohort's gradient", error) from error
             self.move_to(torch.full_like(grad, math.nan))
         if not all(parameter.requires_grad for parameter in self.parameters.values()):
             raise ShortcutError("optimizer", "the optimizer freezes a parameter")
-        return self.point()
 
     def judged(self) -> Tensor:
         with evaluation_weights(self.optimizers.each):
             return self.point()
+
+    def _split(self, flat: Tensor) -> Sequence[Tensor]:
+        """As `Layout.split`, in one call."""
+        return _unflatten_dense_tensors(flat, list(self.task.weights.values()))
+
+
+class _NoDraws(TorchDispatchMode):
+    """Notice draws from torch's global generator, even if its state is put back afterwards, as `fork_rng` does."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags and (kwargs or {}).get("generator") is None:
+            raise ShortcutError("threads", DRAWS)
+        return func(*args, **(kwargs or {}))
 
 
 class _OneRun(Optimizer):

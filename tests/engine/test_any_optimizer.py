@@ -6,6 +6,7 @@ BENCH_ALL_OPTIMIZERS=1 runs every one of torch.optim, pytorch_optimizer, prodigy
 import importlib
 import inspect
 import os
+import random
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,6 +21,7 @@ from bench.engine import plan, stacking
 from bench.engine.assembly import CPU, build_task
 from bench.engine.optimizers import usual_lr
 from bench.launchers import estimate
+from bench.probes.fast.threads import using_threads
 from bench.problem import Problem
 from tests.engine.plain import plain_loop, seed_step
 
@@ -40,7 +42,7 @@ SAMPLE = {
     "pytorch_optimizer.SophiaH": "alone",
     "pytorch_optimizer.SPlus": "stacked",
     "prodigyopt.Prodigy": "separate",
-    "schedulefree.AdamWScheduleFree": "separate",
+    "schedulefree.AdamWScheduleFree": "stacked",
 }
 MATRICES_ONLY = ("torch.optim.Muon", "pytorch_optimizer.SpectralSphere")
 # Those of pytorch_optimizer that need more than parameters and a step size.
@@ -169,9 +171,49 @@ def test_an_optimizer_that_changes_its_ways_late_matches_a_plain_loop(sweep, set
 
 
 def test_the_witness_catches_a_fault_in_the_stacking(sweep, settings_of, monkeypatch):
-    monkeypatch.setitem(stacking.SCALED, "addcdiv", lambda x, y, z, factor: x + y / z * factor * 1.0001)
+    monkeypatch.setitem(stacking.SCALED, "addcdiv", lambda y, z, factor: ("addcdiv", y * factor * 1.0001, z))
     route = sweep(f"{WORDS} optim._target_=torch.optim.NAdam", (0.01, 0.02))[0].summary["route"]
     assert (route["update"], route["why"]) == ("separate", ["under vmap the optimizer takes another step than alone"])
+
+
+def test_the_stacked_square_root_is_exact_at_zero_and_infinity_and_close_elsewhere():
+    values = torch.cat([torch.tensor([0, 1e-44, torch.inf]), torch.logspace(-38, 38, stacking.ROOT_SIZE)])
+    rows = stacking.batched(values.repeat(2, 1))
+    found = stacking.one_run(stacking.under_vmap(rows.sqrt, [rows]), 1)
+    torch.testing.assert_close(found.double(), values.double().sqrt(), rtol=2e-7, atol=0)
+
+
+class Noisy(torch.optim.SGD):
+    """From its `start`th step on, it scales the gradient by a draw from one of the global generators."""
+
+    def __init__(self, params, lr, source, start):
+        super().__init__(params, lr)
+        self.source, self.start, self.count = source, start, 0
+
+    def step(self):
+        self.count += 1
+        draw = {"python": random.random, "numpy": np.random.rand}.get(self.source, lambda: torch.rand(()).item())
+        with torch.random.fork_rng([], enabled=self.source == "forked"):
+            self.param_groups[0]["params"][0].grad *= draw() if self.count >= self.start else 1
+        super().step()
+
+
+@pytest.mark.parametrize(
+    ("source", "start"), [("torch", 30), ("python", 30), ("numpy", 1), ("forked", 1), ("torch", STEPS + 1)]
+)
+def test_members_in_threads_take_turns_only_if_their_optimizer_draws(sweep, settings_of, monkeypatch, source, start):
+    monkeypatch.setattr(plan, "CPU_VMAP_BYTES", 0)
+    monkeypatch.setattr(plan, "TRACE_STEPS", 0)
+    words, rates = (
+        f"{WORDS} optim._target_={__name__}.Noisy +optim.source={source} +optim.start={start}",
+        (0.1, 0.2, 0.3),
+    )
+    with using_threads(2):
+        runs = sweep(words, rates)
+    for run, lr in zip(runs, rates, strict=True):
+        assert (way_of(run.summary["route"]), run.plan["turns"]) == ("separate", start <= STEPS)
+        expected = alone(replace(settings_of(words), lr=lr), lambda *given, lr: Noisy(*given, lr, source, start))
+        torch.testing.assert_close(run.weights, expected, rtol=0, atol=1e-12)
 
 
 def split(named, lr, leave=None):

@@ -67,24 +67,27 @@ def require_plain(job, kind):
     torch.testing.assert_close(found, dict(task.model.state_dict()), rtol=0, atol=1e-10)
 
 
-@pytest.mark.parametrize("vmap", [True, False])
+@pytest.mark.parametrize(("vmap", "traced"), [(True, False), (True, True), (False, True)])
 @pytest.mark.parametrize(
     ("optim", "kind", "numbers"),
     [
         ("adamw", torch.optim.AdamW, ADAM),
+        ("adam", torch.optim.Adam, [f"{words} amsgrad=true maximize=true" for words in ADAM]),
         ("momentum", torch.optim.SGD, ["momentum=0.5 dampening=0.1", *["momentum=0.9 dampening=0.2"] * 2]),
         ("rmsprop", torch.optim.RMSprop, [f"alpha={x} momentum={1 - x} weight_decay={x / 9}" for x in (0.9, 0.5, 0.7)]),
         ("adagrad", torch.optim.Adagrad, [f"initial_accumulator_value={x} lr_decay={x / 3}" for x in (0.1, 0.2, 0.3)]),
         ("torch.optim.NAdam", torch.optim.NAdam, ADAM),
+        ("torch.optim.AdamW", torch.optim.AdamW, ADAM),
     ],
 )
-def test_members_with_numbers_of_their_own_match_plain_loops(together, monkeypatch, optim, kind, numbers, vmap):
+def test_members_with_numbers_of_their_own_match_plain_loops(together, monkeypatch, optim, kind, numbers, vmap, traced):
     monkeypatch.setattr(plan, "CPU_VMAP_BYTES", 2**20 * vmap)
-    monkeypatch.setattr(plan, "_known", lambda *_: plan._Known())
+    monkeypatch.setattr(plan, "TRACE_STEPS", 0 if traced else 10**6)
     jobs = together([line.replace(" seed=1", "") for line in lines_of(optim, numbers)])
     for job in jobs:
         assert (len(job.folder.plan()["members"]), job.folder.summary()["route"]["training"]) == (3, "cohort")
         assert job.folder.summary()["gradient_evaluations"] == STEPS
+        assert job.folder.summary()["route"]["why"] == [] or kind is torch.optim.NAdam
         assert "gradient_evaluations" not in job.folder.rows()[-1]
         require_plain(job, kind)
 
@@ -115,6 +118,21 @@ def test_a_number_that_the_stacking_misses_is_noticed(together, monkeypatch, mis
     for job in together(lines_of(f"{__name__}.Capped", numbers, ["optim.lr=0.1"] * 3)):
         assert job.folder.summary()["route"]["update"] == ("separate" if missed else "stacked")
         require_plain(job, Capped)
+
+
+class Gated(Capped):
+    def step(self):
+        self.count, group = getattr(self, "count", 0) + 1, self.param_groups[0]
+        if self.count * group["gain"] < 30:
+            super().step()
+
+
+@pytest.mark.parametrize(("gain", "update"), [(1.2, "stacked"), (3.0, "separate")])
+def test_members_are_stacked_only_if_they_take_the_same_branches(together, gain, update):
+    numbers = [f"cap=0.1 gain={each}" for each in (1.0, 1.1, gain)]
+    for job in together(lines_of(f"{__name__}.Gated", numbers, ["optim.lr=0.1"] * 3)):
+        assert job.folder.summary()["route"]["update"] == update
+        require_plain(job, Gated)
 
 
 @dataclass(frozen=True, kw_only=True)
