@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+import io
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 FALLBACK_LR = 1e-3
 
 Closure = Callable[[], Tensor]
+
+_printed: set[str] = set()
 
 
 class Optimizers:
@@ -87,7 +91,8 @@ def build_optimizer(part: Part, lr: float | None, parameters: dict[str, nn.Param
     target = plugins.resolve("optim", part.target)
     lr = _default_lr(target) if lr is None else lr
     given = list(parameters.values() if inspect.isclass(target) else parameters.items())
-    built = plugins.build("optim", replace(part, options=part.options | ({} if lr is None else {"lr": lr})), given)
+    with _printing_once():
+        built = plugins.build("optim", replace(part, options=part.options | ({} if lr is None else {"lr": lr})), given)
     each = built if isinstance(built, (list, tuple)) and built else [built]
     for optimizer in each:
         if not isinstance(optimizer, Optimizer):
@@ -106,6 +111,18 @@ def flattened(parameters: Iterable[Tensor]) -> Tensor:
     """A copy of their values as one vector."""
     values = [parameter.data for parameter in parameters]
     return _flatten_dense_tensors(values) if len(values) > 1 else (values or [torch.empty(0)])[0].flatten().clone()
+
+
+@contextmanager
+def _printing_once() -> Iterator[None]:
+    """Some optimizers print a line when they are built, and a sweep builds hundreds."""
+    try:
+        with redirect_stdout(text := io.StringIO()):
+            yield
+    finally:
+        if text.getvalue() not in _printed:
+            _printed.add(text.getvalue())
+            print(text.getvalue(), end="")
 
 
 def _default_lr(target: Callable[..., Any]) -> float | None:

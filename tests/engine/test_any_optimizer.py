@@ -356,6 +356,16 @@ def test_a_parameter_that_no_optimizer_holds_is_named(train, capsys):
     assert "holds 2.bias" in run.summary["notes"][0]
 
 
+def talkative(named, lr):
+    print("A talkative optimizer is built.")
+    return torch.optim.SGD([p for _, p in named], lr)
+
+
+def test_what_an_optimizer_prints_when_it_is_built_is_shown_once(sweep, capsys):
+    sweep(f"{WORDS} optim._target_={__name__}.talkative steps=2", (0.1, 0.2))
+    assert capsys.readouterr().out.count("talkative optimizer") == 1
+
+
 def test_sam_takes_its_base_optimizer_by_name(sweep, settings_of):
     library = pytest.importorskip("pytorch_optimizer")
     words = f"{WORDS} optim._target_=pytorch_optimizer.SAM +optim.base_optimizer=torch.optim.SGD optim.lr=0.1"
