@@ -1,4 +1,4 @@
-"""Time and memory at ten times the examples, parameters, steps or conditions, and on 10 million parameters.
+"""Time and memory at ten times the examples, parameters, steps, optimizers, trials or workloads, and on a large model.
 
 Each case runs in a process of its own, forked after the imports, so that its peak memory is its own.
 """
@@ -19,15 +19,16 @@ from benchmarks.setting import WORKLOADS, Row, Setting
 BASE = (
     "model=mlp model.hidden=[32] data=fashion_mnist data.subset=4000 steps=400 probes.count=2 probes.curvature_count=0"
 )
-STUDY = "study=quick only=mlp steps=50 probes.count=4 seeds.tune=1 seeds.compare=2 launcher.workers=1"
 LARGER = {"examples": "data.subset=40000", "parameters": "model.hidden=[320]", "steps": "steps=4000 probes.count=20"}
 LARGE = "data.test_subset=32 steps=1 probes.count=1 probes.curvature_count=0"
 
 
 def rows(setting: Setting) -> Iterator[Row]:
     cases = [(f"10× the {name}", "train", BASE, f"{BASE} {words}") for name, words in LARGER.items()]
-    scales = [",".join(str(scale) for scale in range(2, 2 + count)) for count in (1, 10)]
-    cases.append(("10× the conditions", "study", *(f"{STUDY} \"bases=['spiked basis.scale={s}']\"" for s in scales)))  # type: ignore[arg-type]
+    sizes = {"optimizers": 2, "trials": 8, "workloads": 1}
+    cases += [
+        (f"10× the {name}", "study", _study(**sizes), _study(**sizes | {name: 10 * n})) for name, n in sizes.items()
+    ]
     small = {}
     for work, module, base, larger in cases:
         if base not in small:
@@ -41,6 +42,19 @@ def rows(setting: Setting) -> Iterator[Row]:
         sample += " probes.budget=120" * (name == "ResNet-18")
         seconds, memory = _isolated(setting, "train", f"{WORKLOADS[name]} {LARGE} {sample}")
         yield Row(f"bench.train with every probe once, {name}, {sample}", seconds, note=f"{memory:.1f} GB")
+
+
+def _study(optimizers: int, trials: int, workloads: int) -> str:
+    """With its report. The lines differ in one number, so that none shares a run with another."""
+    lines = [
+        f"'optimizers.o{n}=optim=adam optim.eps={n + 1}e-8 optim.betas.0=interval(0.5,0.99)'" for n in range(optimizers)
+    ]
+    lines += [f"'workloads.w{n}=model=mlp model.hidden=[32] data.seed={n}'" for n in range(workloads)]
+    lines += ["optimizers.sgd=null optimizers.adagrad=null baseline=o0 bases=[plain] gradient_rule=false probes=off"]
+    only = ",".join(f"w{n}" for n in range(workloads))
+    return (
+        f"study=quick {' '.join(lines)} only=[{only}] tuning.budget={trials} steps=100 seeds.tune=1 launcher.workers=1"
+    )
 
 
 def _isolated(setting: Setting, module: str, line: str) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """Muon as it is usually run: on a network's hidden matrices, with AdamW for all else."""
 
 import re
+from typing import Any
 
 from pytorch_optimizer import Muon
 from torch import nn
@@ -23,5 +24,5 @@ def build(
         {"params": [p for name, p in named_parameters if (name in hidden) == use_muon], "use_muon": use_muon}
         for use_muon in (True, False)
     ]
-    own = {"momentum": momentum, "weight_decay": weight_decay, "use_adjusted_lr": True}
+    own: dict[str, Any] = {"momentum": momentum, "weight_decay": weight_decay, "use_adjusted_lr": True}
     return Muon([group for group in groups if group["params"]], lr, adamw_lr=lr, adamw_wd=weight_decay, **own)

@@ -44,7 +44,7 @@ def parse(words: Sequence[str], sweeps: bool = True, ranges: bool = False) -> li
 
     With `ranges`, Hydra's `interval(a,b)` is one value, a Range. Within a list it gets an axis, as `key.0`.
     """
-    axes = {}
+    axes: dict[str, Axis] = {}
     for word in words:
         key, equals, text = word.partition("=")
         key = _folded(key.lstrip("+"))
@@ -165,12 +165,12 @@ def _with_ranges(
 
 
 def _range(word: str, interval: IntervalSweep, whole: bool = False) -> Range:
-    low, high, log = interval.start, interval.end, "log" in interval.tags
+    low, high, log = interval.start or 0, interval.end or 0, "log" in interval.tags
     if interval.tags - {"log"}:
         raise InputError(f"In {word}, the only tag is log.")
     if not (-math.inf < low < high < math.inf) or (log and low <= 0):
         raise InputError(f"In {word}, the ends must be finite and rise{', from above 0' * log}.")
-    return Range(low, high, log, whole or isinstance(low, int))
+    return Range(low, high, log, whole or isinstance(interval.start, int))
 
 
 def _choice(group: str, value: Any) -> str:

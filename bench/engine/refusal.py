@@ -49,14 +49,14 @@ def check(settings: Settings) -> None:
         noisy_coordinates(noise, dimension)
 
 
-def check_scores(settings: Settings, validation: bool, score: str | None) -> None:
+def check_scores(settings: Settings, validation: bool, score: str) -> None:
     """Refuse a workload that lacks the validation set, or the held-out score, that a study goes by."""
-    if not (validation and settings.problem) and score in (None, "loss"):
+    if not (validation and settings.problem) and score == "loss":
         return
     task = build_task(replace(settings, basis=PLAIN, noise=Injection(), optim=SGD, lr=1.0))
     if validation and "validation" not in task.held_out:
         raise InputError(f"The validation rule needs a validation set, and {name_of(settings)} gives none.")
-    if score in (None, "loss"):
+    if score == "loss":
         return
     with own_randomness(CPU), torch.no_grad(), first_step_of(name_of(settings), on_a_cpu=True):
         scores = task.problem.scores if task.held_out else None

@@ -34,7 +34,8 @@ def verify(design: Design, strict: bool = False) -> None:
                         )
                         break
                 if arm is condition.arms[0]:
-                    check_scores(arm.settings, "validation" in design.protocol.rules, arm.metric and arm.metric.name)
+                    score = arm.metric.name if arm.metric else "loss"
+                    check_scores(arm.settings, "validation" in design.protocol.rules, score)
             except InputError as error:
                 raise InputError(f"In {condition.name}, with {arm.optimizer}: {error}") from error
             for settings in () if condition.dial else arm.variants.values():  # several dials start from one network
@@ -98,9 +99,9 @@ def _stored(condition: Condition, design: Design) -> StoredCondition:
         dataset=condition.dataset,
         dial=condition.dial,
         dose=condition.dose,
-        extra=first.extra and asdict(first.extra),
+        extra=asdict(first.extra) if first.extra else None,
         line=condition.line,
         swept=condition.swept,
-        metric=first.metric and asdict(first.metric),
+        metric=asdict(first.metric) if first.metric else None,
         kind=load_data(first.settings.data).spec.kind if first.settings.data else "",
     )

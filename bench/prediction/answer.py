@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bench import __version__
-from bench.prediction.check import PAIRS, SHORTEST_RACE, STUDY_RUNS, Check
+from bench.prediction.check import PAIRS, SHORTEST_RACE, STUDY_FILE, STUDY_RUNS, Check
 from bench.prediction.formula import Estimate, Formula
 from bench.prediction.layers import by_layer, reasons
 from bench.prediction.profile import PRETRAINED, Profile
@@ -139,6 +139,8 @@ class Prediction:
         write_bytes(folder / FIGURE, render(self.plot(), "png"))
         if self.check:
             self.check.save(folder)
+        else:  # an earlier prediction's would check another workload
+            (folder / STUDY_FILE).unlink(missing_ok=True)
         return folder / FIGURE
 
     def __repr__(self) -> str:
