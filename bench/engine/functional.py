@@ -70,7 +70,7 @@ class Functional:
             own = self.layout.split(row) | rows(constants, member)
             with Replacing(replacements) if replacements else nullcontext():
                 results.append(function.at(own, _fresh(batch) if shared else take(batch, member)))
-        return tree_map(lambda *parts: torch.stack(parts), *results)
+        return tree_map(lambda *parts: torch.stack(parts) if len(parts) > 1 else parts[0][None], *results)
 
 
 def one_member(

@@ -6,6 +6,7 @@ None may call the operation that it replaces with arguments that it would replac
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from bench.probes.fast.kernels import CHANNELS_LAST, Replacements, is_channels_l
 
 aten = torch.ops.aten
 LEAST_ENTRIES = 2**16  # of a tensor: with fewer, further calls cost more than their faster kernels save
+LEAST_LOGITS = 2**10  # the same for a log-softmax
 LONGEST_SEQUENCE = 64  # beyond it fused attention is as fast, and takes less memory
 
 
@@ -73,6 +75,23 @@ def doubled_pixels(images: Tensor, size: Sequence[int], *scales: float | None) -
     return torch.cat([rows, rows], -1).view(count, *size, channels).permute(0, 3, 1, 2)
 
 
+def small_gelu(operation: Any, *tensors: Tensor, **options: Any) -> Any:
+    """GELU or its gradient. oneDNN, whose calls are slow to start, takes only tensors that look contiguous."""
+    if not all(_is_matrix(t) and t.is_contiguous() and t.numel() < LEAST_ENTRIES for t in tensors):
+        return NotImplemented
+    return operation(*(tensor.mT for tensor in tensors), **options).mT
+
+
+def few_classes(operation: Any, *arguments: Any) -> Any:
+    """A log-softmax or its gradient. Rows shorter than a vector register go entry by entry, but columns do not."""
+    *tensors, dim, option = arguments
+    first = tensors[0]
+    narrow = _is_matrix(first) and dim in (-1, first.dim() - 1) and first.shape[-1] < 16 <= first.shape[-2]
+    if not narrow or first.numel() < LEAST_LOGITS:
+        return NotImplemented
+    return operation(*(tensor.mT for tensor in tensors), -2, option).mT.contiguous()
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -98,6 +117,10 @@ def attention(
     return attended.transpose(1, 2).contiguous().transpose(1, 2)  # as the fused kernel lays it out
 
 
+def _is_matrix(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float32 and tensor.dim() >= 2 and min(tensor.shape[-2:]) > 1
+
+
 def _is_large(images: Tensor) -> bool:
     return is_channels_last(images) and images.dtype == torch.float32 and images.numel() >= LEAST_ENTRIES
 
@@ -107,4 +130,9 @@ ANY_CPU = {
     aten.convolution_backward.default: convolution_gradients,
     aten.avg_pool2d.default: average_pool,
     aten.upsample_nearest2d.default: doubled_pixels,
+    **{each: partial(small_gelu, each) for each in (aten.gelu.default, aten.gelu_backward.default)},
+    **{
+        each: partial(few_classes, each)
+        for each in (aten._log_softmax.default, aten._log_softmax_backward_data.default)
+    },
 }

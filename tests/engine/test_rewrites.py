@@ -42,6 +42,12 @@ CASES = {
     "pooling of odd images": (lambda *given: F.avg_pool2d(convolved(*given)[..., 1:], 2), IMAGES, "avg_pool", "cat"),
     "doubling": (lambda *given: F.interpolate(convolved(*given), scale_factor=2), IMAGES, "cat", "nearest2d.default"),
     "tripling": (lambda *given: F.interpolate(convolved(*given), scale_factor=3), IMAGES, "nearest2d.default", "cat"),
+    "a small GELU": (lambda x: F.gelu(x).view(-1), [(3, 5, 4)], "transpose", "?"),
+    "an approximate GELU": (lambda x: F.gelu(x, approximate="tanh"), [(5, 4)], "transpose", "?"),
+    "a GELU of one column": (F.gelu, [(5, 1)], "gelu", "transpose"),
+    "few classes": (lambda x: x.log_softmax(-1).view(-1), [(3, 40, 10)], "-2, False", "-1, False"),
+    "few rows and classes": (lambda x: x.log_softmax(2), [(30, 10, 10)], "2, False", "transpose"),
+    "classes along another axis": (lambda x: x.log_softmax(1), [(3, 40, 10)], "1, False", "transpose"),
     "attention": (attend(scale=0.2), HEADS, "bmm", FUSED),
     "causal attention": (attend(is_causal=True), HEADS, "bmm", FUSED),
     "masked attention": (attend(attn_mask=torch.arange(32)[None] % 3 > 0), HEADS, FUSED, "bmm"),
@@ -83,7 +89,7 @@ def test_a_rewritten_trace_equals_plain_pytorch_in_float64(name):
 
 def test_a_wrong_rewrite_is_noticed_and_dropped(settings_of, monkeypatch):
     settings = settings_of("model=mlp model.hidden=[256,256,256] data=digits batch_size=256 steps=300 optim=sgd")
-    monkeypatch.setitem(rewrites.ANY_CPU, aten._log_softmax.default, lambda x, dim, _: x - x.amax(dim, keepdim=True))
+    monkeypatch.setitem(rewrites.ANY_CPU, aten.gelu.default, lambda x, **_: x.relu())
     _, route = choose_route([settings, replace(settings, lr=0.5)], Machine(), torch.device("cpu"))
     assert route.backend == Backend(traced=True, channels_last=True)
     assert "other numbers" in route.why[0]
