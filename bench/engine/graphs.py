@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from bench.probes.fast.threads import using_threads
+
 aten = torch.ops.aten
 IDENTITIES = (aten.detach.default, aten.alias.default)
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
@@ -98,7 +100,8 @@ def staged(module: GraphModule, leaves: Sequence[int], steady: Collection[int]) 
         return _function(module, inputs, (n for n in nodes if stage.get(n, -1) == index), results, constants)
 
     constants: dict[Node, Any] = {}
-    constants |= zip(handed_on(None), piece([], None, handed_on(None))(), strict=True)
+    with using_threads(1):  # so that they round alike, whoever first needs the graph
+        constants |= zip(handed_on(None), piece([], None, handed_on(None))(), strict=True)
     parts = [piece(own, index, handed_on(index)) for index, own in enumerate(arguments)]
     return Stages(parts, piece([n for index in range(len(leaves)) for n in handed_on(index)], -1, output.args[0]))
 

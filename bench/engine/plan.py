@@ -159,16 +159,15 @@ def _most_members(task: Task, device: torch.device) -> int:
 
 def _fastest_backend(task: Task, habits: Habits, members: int, machine: Machine) -> Backend:
     gpu, steps, vectorised = task.batches.device.type == "cuda", task.total_steps, members > 1 and _vmap_pays(task)
-    if not task.batches.in_memory:  # its batches may differ in shape
-        return Backend(vectorised)
+    regular = task.batches.in_memory  # otherwise its batches may differ in shape
     seconds = steps * max(members * task.step_bytes / BYTES_PER_SECOND, LEAST_STEP_SECONDS)
     pays = gpu and seconds > COMPILE_SECONDS and find_spec("triton") is not None
-    compiled = pays if machine.compile == "auto" else machine.compile
-    traced = compiled or gpu or steps * (1 if vectorised else members) >= TRACE_STEPS
+    compiled = regular and (pays if machine.compile == "auto" else machine.compile)
+    traced = regular and (compiled or gpu or steps * (1 if vectorised else members) >= TRACE_STEPS)
     # A compiler draws other random numbers, and another layout puts them in other places.
     compiled = compiled and not (task.objective.traits.coupled or habits.random)
     channels_last = traced and not (gpu or vectorised or habits.random)
-    rewritten = traced and not (gpu or compiled)
+    rewritten = not (gpu or compiled) and (traced or not _vmap_pays(task))  # untraced, only a large model gains
     return Backend(vectorised, traced, compiled, channels_last, rewritten, onednn=rewritten and prefers_onednn())
 
 

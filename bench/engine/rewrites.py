@@ -1,7 +1,8 @@
-"""Faster ways for a CPU to compute some of PyTorch's operations, which a traced step takes in their place.
+"""Faster ways for a CPU to compute some of PyTorch's operations, which a cohort takes in their place.
 
-Each is called once, while the step is traced, on the real tensors. It returns NotImplemented to keep the operation.
-None may call the operation that it replaces with arguments that it would replace again.
+The replacement of an ATen operation is called once, while the step is traced, on the real tensors. It returns
+NotImplemented to keep the operation, and must not call it with arguments that it would replace again. Its result lies
+in memory as the operation's does. The choice follows from shapes alone, so that a run always rounds alike.
 """
 
 import math

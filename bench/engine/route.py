@@ -30,7 +30,7 @@ class Backend:
     traced: bool = False  # record the tensor operations once; on a GPU, also replay them as a CUDA graph
     compiled: bool = False
     channels_last: bool = False  # the layout in which a CPU convolves fastest
-    rewritten: bool = False  # faster ways for a CPU to compute some of the traced operations
+    rewritten: bool = False  # faster ways for a CPU to compute some operations: see rewrites.py
     onednn: bool = False  # among them, matrix products by oneDNN in place of MKL
 
     def plainer(self) -> Backend | None:

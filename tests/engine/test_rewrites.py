@@ -8,11 +8,15 @@ import torch.nn.functional as F
 
 from bench.config.settings import Machine
 from bench.engine import rewrites
+from bench.engine.assembly import build_task
+from bench.engine.cohort import Cohort
 from bench.engine.plan import choose_route
+from bench.engine.recipe import Recipe
 from bench.engine.route import Backend, Route
 from bench.engine.tracing import Program
 from bench.probes.fast import matrices
 from bench.probes.fast.kernels import Replacing
+from bench.probes.fast.threads import using_threads
 
 aten = torch.ops.aten
 BACKEND = Backend(traced=True, channels_last=True, rewritten=True, onednn=True)
@@ -93,6 +97,29 @@ def test_a_wrong_rewrite_is_noticed_and_dropped(settings_of, monkeypatch):
     _, route = choose_route([settings, replace(settings, lr=0.5)], Machine(), torch.device("cpu"))
     assert route.backend == Backend(traced=True, channels_last=True)
     assert "other numbers" in route.why[0]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "model=cnn model.channels=[32,32] model.hidden=[128] data=digits batch_size=128",
+        "model=gpt model.layers=1 data=pydoc data.context=32 batch_size=16",
+    ],
+)
+def test_rewritten_members_follow_a_plain_loop_and_resume_bit_for_bit(settings_of, words):
+    runs = [settings_of(f"{words} optim=sgd optim.lr={lr} steps=6") for lr in (0.1, 0.2, 0.05)]
+    task, plain = build_task(runs[0]), build_task(runs[1])
+    whole, first, second = (Cohort([(task, Recipe.of(run)) for run in runs], Route(BACKEND)) for _ in range(3))
+    with using_threads(2):
+        whole.advance(6)
+        first.advance(3)
+        second.steps_done = 3
+        for name, tensor in second.tensors().items():
+            tensor.copy_(first.tensors()[name])
+        second.advance(6)
+    assert torch.equal(second.points, whole.points)
+    plain.advance(6)
+    assert (whole.points[1] - plain.point()).norm() < 1e-4 * (plain.point() - task.point()).norm()
 
 
 def test_a_run_that_was_planned_without_rewrites_resumes_without_them():
