@@ -18,13 +18,15 @@ from bench.experiment.design import LocalLauncher
 from bench.experiment.search import draws, starting_rates
 from bench.experiment.tuning import GROWTH, LEADERS
 from bench.launchers.local import Assignment, capacity
-from bench.probes.curvature import default_curvature_examples
+from bench.probes.cost import Cost
 from bench.probes.fast.threads import using_threads
 from bench.probes.gradient import full_gradient
 from bench.probes.isolation import own_randomness, tensor_float
+from bench.probes.snapshot import Snapshot
 
 MEMBERS, STEPS, EXAMPLES = 8, 3, 256
-CURVATURE_GRADIENTS = 1000  # about 350 Hessian-vector products, at three gradients each
+PRODUCTS, BESIDE_BUDGET = 333, 90  # Hessian-vector products in a usual measurement, and those that no budget limits
+PRODUCT_GRADIENTS = 3
 NOISE_GRADIENTS = 4
 LOSS_GRADIENTS = 1 / 3  # the loss alone needs no backward pass
 RUN_BYTES = 20_000  # a run's small files
@@ -46,7 +48,7 @@ class Speed:
     step: float  # seconds for one member
     example: float  # seconds for one member's gradient on one example
     examples: int
-    curvature_examples: int
+    cost: Cost
     dimension: int
 
     def seconds(self, settings: Settings) -> float:
@@ -54,8 +56,9 @@ class Speed:
         probes = settings.probes
         gradients = (1 if probes.gradient else LOSS_GRADIENTS) + NOISE_GRADIENTS * probes.noise
         sweeps = len(probes.steps(settings.steps)) * min(self.examples, probes.examples or self.examples)
-        curvature = len(probes.curvature_steps(settings.steps)) * CURVATURE_GRADIENTS * probes.curvature
-        curvature *= min(self.examples, probes.curvature_examples or self.curvature_examples)
+        products = min(PRODUCTS, self.cost.products(probes.budget) + BESIDE_BUDGET) * probes.curvature
+        curvature = len(probes.curvature_steps(settings.steps)) * products * PRODUCT_GRADIENTS
+        curvature *= min(self.examples, probes.curvature_examples or self.cost.examples)
         return settings.steps * self.step + (gradients * sweeps + curvature) * self.example
 
 
@@ -127,7 +130,7 @@ def _speed_of(module: Task | Cohort, device: torch.device) -> Speed:
         step = _seconds(lambda: module.advance(module.steps_done + STEPS), device) / (STEPS * subject.size)
     finally:
         state.restore()
-    return Speed(step, example, len(examples), default_curvature_examples(examples), task.layout.dimension)
+    return Speed(step, example, len(examples), Snapshot(task.objective).cost, task.layout.dimension)
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:

@@ -31,7 +31,7 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None, plus: Tensor | Non
     if not pays(a, b):
         found = torch.mm(a, b.T) if bias is None else torch.addmm(bias, a, b.T)
         return found if plus is None else found + plus
-    b = b if b.T.is_contiguous() else b.contiguous()  # with other strides, oneDNN takes a very slow route
+    b = b if b.stride() == (1, len(b)) else b.contiguous()  # with other strides, oneDNN takes a very slow route
     bias = None if bias is None else bias.contiguous()
     if plus is None:
         return torch.ops.mkldnn._linear_pointwise.default(a, b, bias, "none", [], "")
@@ -43,9 +43,8 @@ def summed_outer(a: Tensor, b: Tensor) -> Tensor:
 
     oneDNN must copy one of the two into another layout, so it is given the smaller for that.
     """
-    if b.shape[1] < min(a.shape) and pays(a.T, b.T):
-        return product(b.T, a.T).T
-    return product(a.T, b.T)
+    a, b = a.T, b.T
+    return product(b, a).T if len(b) < min(a.shape) and pays(a, b) else product(a, b)
 
 
 class Linear(Function):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bench import progress, signals
+from bench.machine import memory_budget
 from bench.probes.binding import gradients
 from bench.probes.examples import Block
 from bench.probes.fast.kernels import Replacing
@@ -19,7 +20,7 @@ from bench.probes.objective import Objective
 from bench.probes.traits import LANE_BYTES, SAMPLE, workspace
 
 GRAPH_COPIES = 4  # a gradient's own graph holds about this many times the activations
-CPU_GRAPH_BYTES = 2**30
+CPU_GRAPH_BYTES = 3 * 2**30
 ONEDNN_WORK = 2**24  # examples × parameters, from which oneDNN saves more than vmap does: the two cannot be combined
 GPU_BYTES, VECTORS = 15 * 2**29, 128  # for the graphs and the search for L, which needs room for so many vectors
 
@@ -61,15 +62,18 @@ class KeptGraphs:
         if self.lanes.count > 1 or not tuned or (large and not gpu):
             self.block = 1
         self.quickly = tuned and self._quick_layers_agree()
-        memory = min(6 * room, GPU_BYTES - VECTORS * self.weights.nbytes) if gpu else CPU_GRAPH_BYTES
+        if gpu:
+            memory = min(6 * room, GPU_BYTES - VECTORS * self.weights.nbytes)
+        else:  # a graph that is built again gives the same products, so the free memory changes no result
+            memory = min(CPU_GRAPH_BYTES, memory_budget(self.device) // 4)
         kept = min(len(self.chunks), memory // (GRAPH_COPIES * chunk_bytes + self.weights.nbytes))
         self.kept = [self._linearise(index) for index in range(kept)]
 
     def __call__(self, vectors: Tensor) -> Tensor:
         """H·v for each row of (k, d)."""
-        if len(self.kept) == len(self.chunks) == 1 and len(vectors) <= self.block and self.kept[0].is_curved:
+        if len(self.chunks) == 1 and len(vectors) <= self.block and (part := self._part(0)).is_curved:
             signals.check()
-            return self._products(self.kept[0].gradient, vectors).contiguous()
+            return self._products(part.gradient, vectors).contiguous()
         return self._mean_products(vectors)
 
     def _mean_products(self, vectors: Tensor) -> Tensor:
@@ -78,7 +82,7 @@ class KeptGraphs:
 
         def pieces() -> Iterator[tuple[Linearisation, slice]]:
             for index in range(len(self.chunks)):
-                part = self.kept[index] if index < len(self.kept) else self._linearise(index)
+                part = self._part(index)
                 masses.append(part.mass)
                 for rows in blocks if part.is_curved else ():
                     signals.check()
@@ -93,6 +97,9 @@ class KeptGraphs:
             for products, mass, rows in results:
                 images[rows].add_(products, alpha=mass)
         return images.div_(sum(masses))
+
+    def _part(self, index: int) -> Linearisation:
+        return self.kept[index] if index < len(self.kept) else self._linearise(index)
 
     def _linearise(self, index: int) -> Linearisation:
         return self._linearisation(self.chunks[index], index, self.quickly)
