@@ -1,11 +1,14 @@
 """A study's answer in plain words, from its verdict and its tables."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
 import pandas as pd
 
-from bench.reporting import dial_findings
+from bench.reporting import dial_findings, predictor_scores
+from bench.reporting.question import FEW, assumptions, bears_on_the_paper, has_hypotheses, headline, is_ranked, question
+from bench.reporting.results_table import budget_in_words
 from bench.reporting.table import Row
 from bench.reporting.wording import HYPOTHESES, OUTCOMES, counted, interval, listed, measured_outcomes
 from bench.results.study import LEAST_WORKLOADS, Study
@@ -14,35 +17,30 @@ from bench.results.study import LEAST_WORKLOADS, Study
 def answer(study: Study) -> list[str]:
     """Short paragraphs of plain text. The first is the headline. Names in them are the user's, and not escaped."""
     total = len(study.manifest["conditions"])
-    if not (finished := study.outcomes["condition"].nunique()):
-        return [f"There is no answer yet: 0 of {counted(total, 'condition')} finished."]
-    if study.conditions.empty and study.verdict.get("suspect"):
+    if not (finished := study.results["condition"].nunique()):
+        return [f"There is no answer yet: 0 of {counted(total, 'condition')} finished.", *_failures(study)]
+    if study.outcomes.empty:
+        return ["There is no answer: every optimizer failed."]
+    if study.conditions.empty and study.verdict["suspect"]:
         return ["There is no answer: a faulty release stored these results. The study's command trains them again."]
-    verdicts = dial_findings.sentences(study.dials) if len(study.dials) else [*_verdicts(study), *_winners(study)]
-    ranking = [*_ranking(study), *_pairs(study)] if is_ranked(study) else []
-    headline, *rest = [*verdicts, *ranking] if asks_about_the_paper(study) else [*ranking, *verdicts]
+    asked, ranking = question(study), [*_ranking(study), *_pairs(study)] if is_ranked(study) else []
+    if len(study.dials):
+        verdicts = list(dial_findings.sentences(study.dials))
+    else:
+        verdicts = [*_verdicts(study), *_winners(study)] if bears_on_the_paper(study) else []
+    first, *rest = {
+        "paper": [*verdicts, *ranking],
+        "predictors": [*predictor_scores.sentences(study.predictors), *verdicts, *ranking],
+        "ranking": [*ranking, *(verdicts if len(study.dials) else verdicts[:1])],
+    }[asked]
     if finished < total:
-        headline = f"So far, with {finished} of {total} conditions finished: {headline}"
-    return [headline, *rest, *_cautions(study)]
-
-
-def asks_about_the_paper(study: Study) -> bool:
-    """With any other optimizer in it, a study's first question is which one is best."""
-    return {"sgd", "adagrad"} <= methods(study) <= {"sgd", "adagrad", "adagrad_norm"}
-
-
-def is_ranked(study: Study) -> bool:
-    """The doses of dials are chosen to favour either side, so a mean over them says nothing of SGD and AdaGrad."""
-    return study.dials.empty or not asks_about_the_paper(study)
-
-
-def methods(study: Study) -> set[str | None]:
-    return {arm["method"] for condition in study.manifest["conditions"] for arm in condition["arms"].values()}
+        first = f"So far, with {finished} of {total} conditions finished: {first}"
+    return [first, *rest, *_failures(study), *_cautions(study)]
 
 
 def _verdicts(study: Study) -> Iterator[str]:
     verdict = study.verdict
-    if not {"sgd", "adagrad"} <= methods(study):
+    if not has_hypotheses(study):
         return
     if not any(condition["judged"] for condition in study.manifest["conditions"]):
         yield "This study shows its workloads beside the paper's prediction, and leaves them all out of a verdict."
@@ -125,7 +123,7 @@ def _winners(study: Study) -> Iterator[str]:
 
 def _ranking(study: Study) -> Iterator[str]:
     ranking, baseline = study.ranking, study.manifest["baseline"]
-    rows = ranking[ranking["rule"] == "loss"].to_dict("records")
+    rows = headline(study, ranking).to_dict("records")
     if not rows:
         yield "There is no ranking: no condition has sound results of every optimizer."
         return
@@ -135,32 +133,48 @@ def _ranking(study: Study) -> Iterator[str]:
     firsts = ranking[(ranking["rank"] == 1) & (ranking["optimizer"] != rows[0]["optimizer"])].to_dict("records")
     yield " ".join(
         [
-            f"{rows[0]['optimizer']} ranks first of {len(rows)} optimizers{_margin(*rows[:2])}.",
+            f"{rows[0]['optimizer']} ranks first of {len(rows)} optimizers{_margin(rows)}.",
             *(f"Under the {row['rule']} tuning rule, {row['optimizer']} does." for row in firsts),
         ]
     )
+    scores = headline(study, study.results)
+    tied = scores.loc[scores["optimizer"] == rows[0]["optimizer"], "tied"]
+    if rows[0]["by"] == "held_out":
+        share = f"{tied.sum()} of {counted(len(tied), 'condition')}"
+        yield f"{rows[0]['optimizer']} is best, or tied with the best, in {share}."
+    yield budget_in_words(study)
+    if len(rows) > FEW or rows[0]["by"] == "held_out":
+        return
     ranked = {row["optimizer"] for row in rows}
     left_out = [arm["condition"] for arm in study.verdict.get("suspect", ()) if arm["optimizer"] in ranked]
     compared = study.conditions[(study.conditions["rule"] == "loss") & ~study.conditions["condition"].isin(left_out)]
     for row in rows:
-        if row["optimizer"] != baseline:
-            yield _against(row, baseline, compared[compared["challenger"] == row["optimizer"]])
+        if len(own := compared[compared["challenger"] == row["optimizer"]]):
+            yield _against(row, baseline, own, bears_on_the_paper(study))
 
 
-def _margin(first: Row, second: Row) -> str:
-    if first["lost"] < second["lost"]:
-        return (
-            f", with {counted(first['lost'], 'condition')} lost outright to {second['lost']} for {second['optimizer']}"
-        )
-    if first["speedup_low"] > second["speedup_high"]:
-        return " in steps to a given loss"
-    return f" in steps to a given loss, but not clearly ahead of {second['optimizer']}"
+def _margin(rows: Sequence[Row]) -> str:
+    """A lead is clear if the two intervals do not overlap."""
+    first, second, *_ = rows
+    if first["by"] == "held_out":
+        close = [row["optimizer"] for row in rows[1:] if row["mean_rank_low"] <= first["mean_rank_high"]]
+        found = f" on held-out data, with a mean rank of {first['mean_rank']:.1f}"
+        found += f" over {first['workloads']} workloads" * (first["workloads"] > 1)
+        names = close if len(close) <= 3 else [*close[:2], f"{len(close) - 2} more"]
+        return found + (f", but not clearly ahead of {listed(names)}" if close else "")
+    ours, theirs = (row["lost"] + row["failed"] for row in (first, second))
+    if ours < theirs:
+        return f", with {counted(ours, 'condition')} lost outright to {theirs} for {second['optimizer']}"
+    unit = "gradient evaluations" if any(row["gradients_per_step"] > 1 for row in rows) else "steps"
+    if first["speedup_gradients_low"] > second["speedup_gradients_high"]:
+        return f" in {unit} to a given loss"
+    return f" in {unit} to a given loss, but not clearly ahead of {second['optimizer']}"
 
 
-def _against(row: Row, baseline: str, conditions: pd.DataFrame) -> str:
+def _against(row: Row, baseline: str, conditions: pd.DataFrame, with_ratio: bool) -> str:
     """The means of ranking.csv, and the conditions whose interval lies wholly above or below 1."""
     parts = []
-    for outcome, label in reversed(measured_outcomes(conditions).items()):
+    for outcome, label in [*reversed(measured_outcomes(conditions).items())][: 1 + with_ratio]:
         ahead, behind = (conditions[f"{outcome}_low"] > 1).sum(), (conditions[f"{outcome}_high"] < 1).sum()
         figure = interval(row[outcome], row[f"{outcome}_low"], row[f"{outcome}_high"])
         parts.append(f"a mean {label} of {figure} (clearly ahead in {ahead}, behind in {behind})")
@@ -171,7 +185,7 @@ def _against(row: Row, baseline: str, conditions: pd.DataFrame) -> str:
 
 
 def _pairs(study: Study) -> Iterator[str]:
-    pairs = study.pairs[study.pairs["rule"] == "loss"].groupby(["baseline", "challenger"], sort=False)
+    pairs = headline(study, study.pairs).groupby(["baseline", "challenger"], sort=False)
     for (baseline, challenger), rows in pairs:
         ahead, behind = (rows["speedup_low"] > 1).sum(), (rows["speedup_high"] < 1).sum()
         yield (
@@ -180,16 +194,23 @@ def _pairs(study: Study) -> Iterator[str]:
         )
 
 
+def _failures(study: Study) -> Iterator[str]:
+    """Without the errors, which may hold anything, and so stay on this machine."""
+    if counts := Counter(arm["optimizer"] for arm in study.verdict["failed"]):
+        found = (f"{name} in {counted(count, 'condition')}" for name, count in counts.items())
+        yield f"Failed with an error: {listed(found)}."
+
+
 def _cautions(study: Study) -> Iterator[str]:
-    outcomes, table, remarks = study.outcomes, study.conditions, study.remarks
-    edges = table.reindex(columns=["edge_baseline", "edge_challenger"], fill_value="").ne("").any(axis=1)
+    outcomes, table, results = study.outcomes, study.conditions, study.results
     affected = {
         "results of a faulty release are left out": outcomes.loc[outcomes["status"] == "suspect", "condition"],
         "a run diverged on a fresh seed": outcomes.loc[outcomes["status"] == "diverged", "condition"],
         "a speed-up is only a bound": table.loc[table["speedup_bound"].isin(["lower", "upper"]), "condition"],
-        "a step size lies at the edge of its grid": table.loc[edges, "condition"],
-        "an assumption of the paper is broken": remarks.loc[remarks["kind"] == "assumption", "condition"],
+        "a chosen value lies at the edge of its range": results.loc[results["edges"] != "", "condition"],
     }
+    if bears_on_the_paper(study):
+        affected["an assumption of the paper is broken"] = assumptions(study)["condition"]
     found = [f"{what} in {counted(names.nunique(), 'condition')}" for what, names in affected.items() if len(names)]
     if found:
         yield f"Take care: {listed(found)}."

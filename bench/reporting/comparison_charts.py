@@ -1,14 +1,32 @@
 """A study's comparisons at a glance: measured against predicted, and the ranking."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from bench import metrics
 from bench.reporting.document import Captioned
-from bench.reporting.drawing import HOLLOW, LARGE, POINTS, Panels, bar, equality, fit, mark_bound, name_rows, plot
+from bench.reporting.drawing import (
+    COLUMN,
+    HOLLOW,
+    LARGE,
+    POINTS,
+    Panels,
+    bar,
+    equality,
+    fit,
+    mark_bound,
+    name_rows,
+    plot,
+)
+from bench.reporting.point_labels import label_points
+from bench.reporting.question import bears_on_the_paper, optimizer_looks
 from bench.reporting.style import Look, nth_look
+from bench.reporting.table import Row
 from bench.reporting.wording import OUTCOMES, interval, measured_outcomes, number
 from bench.results.study import Study
 
@@ -17,14 +35,6 @@ DEFEATS = (
     "A defeat on every seed lies at 0 or ∞, an arrow marks a speed-up that is only a bound, and a bar that reaches the "
     "frame goes on beyond it."
 )
-
-
-def optimizer_looks(study: Study) -> dict[str, Look]:
-    """The baseline and AdaGrad look the same in every study."""
-    names, baseline = list(study.manifest["conditions"][0]["arms"]), study.manifest["baseline"]
-    order = [name for name in names if name != baseline]
-    order.insert(1, baseline)
-    return {name: nth_look(order.index(name)) for name in names}
 
 
 def against_prediction(stem: str, table: pd.DataFrame, rule: str) -> Iterator[Captioned]:
@@ -56,25 +66,55 @@ def against_noise(control: pd.DataFrame) -> Iterator[Captioned]:
 
 
 def ranking(study: Study, rule: str) -> Iterator[Captioned]:
-    table, looks, baseline = study.ranking, optimizer_looks(study), study.manifest["baseline"]
-    if len(rows := table[table["rule"] == rule].to_dict("records")) < 2:
-        return
-    panels = Panels((LARGE[0], 0.85 + 0.27 * len(rows)))
-    for outcome in reversed(measured_outcomes(study.conditions)):
-        axes = panels.add(TITLES[outcome])
+    if draw := ranking_figure(study, rule):
+        yield f"ranking-{rule}", ranking_caption(study, rule), draw()
+
+
+def ranking_caption(study: Study, rule: str) -> str:
+    first = study.ranking[study.ranking["rule"] == rule].iloc[0]
+    held_out = first["by"] == "held_out"
+    return (
+        f"The optimizers in order of rank, tuned by the {rule} rule. The 95% intervals reflect the spread between "
+        f"{'workloads and between ' * int(first['workloads'] > 1)}seeds. "
+        f"{'A mean rank of 1 is the best everywhere. ' * held_out}A speed-up above 1 is ahead of "
+        f"{study.manifest['baseline']} in training loss. It leaves out conditions that either side lost on every "
+        f"seed{', which the rank counts first' * (not held_out)}."
+    )
+
+
+def ranking_figure(study: Study, rule: str) -> Callable[[], Figure] | None:
+    """What draws it, if there are optimizers to compare."""
+    table, baseline = study.ranking[study.ranking["rule"] == rule], study.manifest["baseline"]
+    if len(table) < 2:
+        return None
+    held_out = table["by"].iloc[0] == "held_out"
+    shown = {"mean_rank": ("Held-out results", "mean rank")} if held_out else {}
+    if (table["gradients_per_step"] > 1).any():
+        shown["speedup_gradients"] = "Gradients to reach the same loss", f"speed-up over {baseline}"
+    else:
+        shown["speedup"] = TITLES["speedup"], f"speed-up over {baseline}"
+    if not held_out and "ratio" in measured_outcomes(study.conditions) and bears_on_the_paper(study):
+        shown["ratio"] = TITLES["ratio"], f"{OUTCOMES['ratio']} over {baseline}"
+    shown = {key: words for key, words in shown.items() if table[key].notna().any()}
+    return partial(_places, table.to_dict("records"), shown, optimizer_looks(study)) if shown else None
+
+
+def _places(rows: Sequence[Row], shown: Mapping[str, tuple[str, str]], looks: Mapping[str, Look]) -> Figure:
+    """A panel for each of the columns `shown`, with its title and its axis's label."""
+    panels = Panels((COLUMN[0], 0.95 + 0.17 * len(rows)))
+    for key, (title, label) in shown.items():
+        axes = panels.add(title)
         for place, row in enumerate(rows):
-            value, low, high = (row[outcome + end] for end in ("", "_low", "_high"))
+            value, low, high = (row[key + end] for end in ("", "_low", "_high"))
             look = looks[row["optimizer"]] | POINTS | {"markersize": 5}
             bar(axes, [low, high], [place, place], look)
-            plot(axes, value, place, look, note=interval(value, low, high))
-        fit(axes, "x", "log", f"{OUTCOMES[outcome]} over {baseline}", reference=1)
+            plot(axes, value, place, look, note=f"{row['optimizer']}: {interval(value, low, high)}")
+        if key == "mean_rank":
+            fit(axes, "x", "count", label, beside=([1, len(rows)], ()))
+        else:
+            fit(axes, "x", "log", label, reference=1)
         name_rows(axes, [row["optimizer"] for row in rows])
-    caption = (
-        f"The optimizers in order of rank, tuned by the {rule} rule, with 95% intervals over fresh seeds. Right of 1 "
-        f"is ahead of {baseline}. These means leave out conditions that either side lost on every seed, and the rank "
-        "counts those first."
-    )
-    yield f"ranking-{rule}", caption, panels.arranged()
+    return panels.arranged()
 
 
 def _partly_judged(rows: pd.DataFrame) -> bool:
@@ -84,9 +124,11 @@ def _partly_judged(rows: pd.DataFrame) -> bool:
 def _scatter(rows: pd.DataFrame, predictor: metrics.Metric) -> Figure:
     """Both outcomes of one pair of optimizers against a predictor."""
     panels, sides = Panels(LARGE), "{baseline} ÷ {challenger}".format(**rows.iloc[0])
+    named: list[tuple[Axes, list[tuple[str, Line2D]]]] = []
     is_prediction, partly_judged = predictor.column == "predicted", _partly_judged(rows)
     for outcome in measured_outcomes(rows):
         axes = panels.add(TITLES[outcome])
+        named.append((axes, []))
         for index, (basis, own) in enumerate(rows.groupby("basis", sort=False)):
             look = nth_look(index) | POINTS | {"markersize": 4.2}
             plot(axes, [], [], look, str(basis))
@@ -97,8 +139,13 @@ def _scatter(rows: pd.DataFrame, predictor: metrics.Metric) -> Figure:
                 mark_bound(axes, x, y, bound, look)
                 bar(axes, [x, x], [low, high], look)
                 plot(axes, x, y, look | (HOLLOW if partly_judged and not row["judged"] else {}), note=note)
+                if pd.notna(x) and pd.notna(y):
+                    named[-1][1].append((row["unit"], axes.lines[-1]))
         fit(axes, "x", "log", predictor.label, reference=1 if is_prediction else None)
         fit(axes, "y", "log", f"{OUTCOMES[outcome]}, {sides}", reference=1)
         if is_prediction and outcome == "ratio":
             equality(axes, "measured = predicted (left)")
-    return panels.arranged()
+    figure = panels.arranged()
+    for axes, points in named:
+        label_points(axes, points)
+    return figure

@@ -1,7 +1,7 @@
 """What the reports' matplotlib figures share: a grid of panels, bands over seeds, and axes with room for 0 and ∞."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -17,12 +17,13 @@ from numpy.typing import ArrayLike
 from bench.metrics import Scale
 from bench.reporting.style import INK, MUTED, NOTE, Look, literal
 
-PANEL, LARGE = (3.2, 2.25), (4.6, 3.4)  # in inches, as are all lengths here
+PANEL, COLUMN, LARGE = (3.2, 2.25), (3.25, 2.15), (4.6, 3.4)  # in inches, as are all lengths here
 LEFT, RIGHT, BOTTOM, TOP = 0.62, 0.12, 0.45, 0.3
 LETTER, LINE = 0.066, 0.17  # about the room that text takes
 MOST_MARKS = 24  # on a line
 MARGIN, EDGE = 0.04, 0.12  # shares of an axis: around the data, and between the data and a tick for 0 or ∞
 REACH = 0.5  # how far an interval may stretch an axis, as a share of the points' range
+FAR = 20  # how many times its range beyond an axis a line that leaves the frame is followed
 DECADES = 150  # on either side of 1
 LEADING_DIGITS = {3: (1,), 2: (1, 3), 1.3: (1, 2, 5), 0: (1, 2, 3, 5)}  # of the ticks, by the decades in view
 SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
@@ -96,16 +97,26 @@ class _Legend:
     def __init__(self, panels: Iterable[Axes], width: float) -> None:
         self.letters = int(width / LETTER) - 8
         self.lines = {label: line for axes in panels for line in axes.lines if (label := str(line.get_label()))}
-        widths = [0.42 + LETTER * min(len(label), self.letters) for label in self.lines]
+        widths = [0.45 + LETTER * min(len(label), self.letters) for label in self.lines]
         fitting = (n for n in range(len(widths), 1, -1) if sum(map(max, np.array_split(widths, n))) < width - 0.1)
         self.columns = next(fitting, 1)
         self.height = LINE * math.ceil(len(widths) / self.columns) + 0.05 * bool(widths)
 
-    def place(self, figure: Figure, left: float, top: float) -> None:
+    def place(self, figure: Figure, left: float, top: float, anchor: str = "upper left") -> None:
         if self.lines:
             labels = [literal(label, self.letters) for label in self.lines]
             corner: dict[str, Any] = {"bbox_to_anchor": (left + 0.1, top), "bbox_transform": figure.dpi_scale_trans}
-            figure.legend(list(self.lines.values()), labels, loc="upper left", ncols=self.columns, **corner)
+            figure.legend(list(self.lines.values()), labels, loc=anchor, ncols=self.columns, **corner)
+
+
+def legend_alone(looks: Mapping[str, Look], width: float) -> Figure:
+    axes = Figure().add_axes((0, 0, 1, 1))
+    for label, look in looks.items():
+        plot(axes, [], [], look, label)
+    legend = _Legend([axes], width)
+    figure = Figure((width, legend.height + 0.05))
+    legend.place(figure, width / 2, legend.height, "upper center")
+    return figure
 
 
 def plot(axes: Axes, x: ArrayLike, y: ArrayLike, look: Look, label: str = "", note: str = "") -> None:
@@ -114,7 +125,7 @@ def plot(axes: Axes, x: ArrayLike, y: ArrayLike, look: Look, label: str = "", no
     known = ~(np.isnan(across) | np.isnan(up))
     if label or known.any():
         line = Line2D(across[known], up[known], label=label, **look)
-        if line.get_linestyle() != "None" and known.sum() > MOST_MARKS:
+        if line.get_linestyle() != "None" and known.sum() > MOST_MARKS and not line.get_markevery():
             line.set_markevery(1 + int(known.sum()) // MOST_MARKS)
         if note:
             line.set_gid(NOTE + "".join(filter(str.isprintable, note)))
@@ -147,17 +158,28 @@ def equality(axes: Axes, label: str) -> None:
     plot(axes, ends, ends, {"color": MUTED, "linewidth": 0.8, "linestyle": ":"}, label)
 
 
-def over_seeds(axes: Axes, steps: ArrayLike, values: ArrayLike, look: Look, label: str = "", band: bool = True) -> None:
-    """The median at each step, in a band from the least to the greatest."""
+def band(axes: Axes, x: Sequence[float], low: Sequence[float], high: Sequence[float], look: Look, alpha: float) -> None:
+    if (np.asarray(low) < np.asarray(high)).any():
+        outline = np.column_stack([[*x, *x[::-1]], [*low, *high[::-1]]])
+        axes.add_artist(Polygon(outline[~np.isnan(outline).any(1)], color=look["color"], alpha=alpha, linewidth=0))
+
+
+def by_step(steps: ArrayLike, values: ArrayLike) -> tuple[list[float], ...]:
+    """The steps that have a value, and at each the median, the least and the greatest."""
     x, y = np.asarray(steps, float), np.asarray(values, float)
     x, y = x[~np.isnan(y)], y[~np.isnan(y)]
     y = y[np.lexsort((y, x))]
     places, counts = np.unique(x, return_counts=True)
     first = counts.cumsum() - counts
-    plot(axes, places, y[first + (counts - 1) // 2] / 2 + y[first + counts // 2] / 2, look, label if len(y) else "")
-    if band and len(y) > len(places):
-        outline = np.column_stack([[*places, *places[::-1]], [*y[first], *y[first + counts - 1][::-1]]])
-        axes.add_artist(Polygon(outline, color=look["color"], alpha=0.16, linewidth=0))
+    medians = y[first + (counts - 1) // 2] / 2 + y[first + counts // 2] / 2
+    return tuple(each.tolist() for each in (places, medians, y[first], y[first + counts - 1]))
+
+
+def over_seeds(axes: Axes, steps: ArrayLike, values: ArrayLike, look: Look, label: str = "") -> None:
+    """The median at each step, in a band from the least to the greatest."""
+    places, medians, least, greatest = by_step(steps, values)
+    plot(axes, places, medians, look, label if places else "")
+    band(axes, places, least, greatest, look, 0.16)
 
 
 def fit(
@@ -167,10 +189,12 @@ def fit(
     label: str = "",
     reference: float | None = None,
     beside: tuple[ArrayLike, ArrayLike] = ((), ()),
+    within: tuple[float, float] = (-math.inf, math.inf),
 ) -> None:
     """Set an axis to what has been drawn. A `reference` is always in view, and has a line.
 
-    `beside` holds the points and the intervals' ends of all the panels that are to have the same scale.
+    `beside` holds the points and the intervals' ends of all the panels that are to have the same scale. What is
+    not `within` these limits leaves the frame.
 
     matplotlib would drop ∞, and 0 on a log scale, which are how a defeat shows. They are moved to a tick at the edge.
     """
@@ -179,6 +203,7 @@ def fit(
     values = np.concatenate([[] if reference is None else [reference], *(line.get_data()[index] for line in lines)])
     bounds = np.concatenate([[], *(shape.get_xy()[:, index] for shape in shapes)])
     values, bounds = np.append(values, beside[0]), np.append(bounds, beside[1])
+    values, bounds = values[~((values < within[0]) | (values > within[1]))], bounds.clip(*within)
     log = scale.startswith("log") and not (values < 0).any() and not (bounds < 0).any()
     values, bounds = _spaced(values, log), _spaced(bounds, log)
     least, most = _range(values[np.isfinite(values)], bounds[np.isfinite(bounds)], log)
@@ -186,10 +211,11 @@ def fit(
     ends = np.array([least - span * EDGE * under, most + span * EDGE * over])
     view = ends + np.array([-span, span]) * MARGIN
     ticks = _ticks(least - span * MARGIN, most + span * MARGIN, scale, log)
-    ends, view = (10**ends, 10**view) if log else (ends, view)
+    far = view + np.array([-span, span]) * FAR
+    ends, view, far = (10**ends, 10**view, 10 ** far.clip(-300, 300)) if log else (ends, view, far)
     ticks |= {ends[0]: "0" if log else "−∞"} if under else {}
     ticks |= {ends[1]: "∞"} if over else {}
-    limits = np.where([under, over], ends, view)
+    limits = np.where([under, over], ends, np.where(np.isfinite(within), far, view))
     for line in lines:
         (line.set_xdata, line.set_ydata)[index](np.clip(line.get_data()[index], *limits))
     for shape in shapes:

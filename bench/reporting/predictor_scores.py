@@ -11,7 +11,7 @@ from bench.reporting.document import Captioned
 from bench.reporting.drawing import HOLLOW, LARGE, POINTS, Panels, bar, fit, name_rows, plot
 from bench.reporting.style import BLUE, MUTED, VERMILION, Look
 from bench.reporting.table import Column, Table
-from bench.reporting.wording import OUTCOMES, counted, interval, number
+from bench.reporting.wording import OUTCOMES, counted, interval, listed, number
 
 BASELINES = {"constant": "a constant", "is_text": "is it text?", "race": "a short race"}
 LOOKS: dict[str, Look] = {
@@ -34,6 +34,16 @@ AGAINST_BASELINES = [
     Column("over_race", "error less the race's", "difference"),
     Column("unfitted", "unfitted error"),
 ]
+
+
+def sentences(scores: pd.DataFrame) -> Iterator[str]:
+    """What predicts the headline's outcome, for each pair of optimizers."""
+    names = _names()
+    for _, outcome, pairs in list(_by_outcome(scores))[:1]:
+        for pair in pairs:
+            good = [names.get(row["predictor"], row["predictor"]) for row in pair if row["verdict"] == "predicts"]
+            found = f"is predicted by {listed(good)}" if good else "is not shown to follow any predictor"
+            yield f"On {_evidence(pair[0])}, the {OUTCOMES[outcome]} of {_sides(pair[0])} {found}."
 
 
 def tables(scores: pd.DataFrame) -> Iterator[Table]:

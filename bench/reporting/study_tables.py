@@ -6,8 +6,10 @@ import pandas as pd
 
 from bench import metrics
 from bench.reporting.geometry_charts import measured
+from bench.reporting.question import assumptions, bears_on_the_paper, headline, optimizers
+from bench.reporting.results_table import budget_in_words
 from bench.reporting.table import Column, Row, Table
-from bench.reporting.wording import BOUND, HYPOTHESES, OUTCOMES, measured_outcomes
+from bench.reporting.wording import BOUND, HYPOTHESES, OUTCOMES, listed, measured_outcomes
 from bench.results.study import Study
 
 CONDITION, OPTIMIZER, RULE = (Column(key, key, "text") for key in ("condition", "optimizer", "rule"))
@@ -18,6 +20,7 @@ EVIDENCE = [
     Column("workloads", "workloads", "count"),
     Column("p", "p"),
 ]
+EDGES = Column("edges", "at an edge", "text")
 SIDES = ("baseline", "challenger")
 
 
@@ -56,15 +59,88 @@ def winners(study: Study) -> Table:
 
 
 def ranking(study: Study) -> Table:
-    columns = [RULE, Column("rank", "rank", "count"), OPTIMIZER, SPEEDUP, RATIO, Column("lost", "lost", "count")]
-    columns += [Column("defeats", "defeats", "count")]
+    table, baseline = study.ranking, study.manifest["baseline"]
+    rows, held_out = _records(table), set(table["by"]) - {"speedup"}
+    columns = [RULE, Column("rank", "rank", "count"), OPTIMIZER, Column("mean_rank", "mean rank", "places"), SPEEDUP]
+    columns += [Column("speedup_gradients", "in gradients", "interval"), RATIO]
+    columns += [Column(key, key, "count") for key in ("lost", "defeats", "failed")]
     columns += [Column("seconds_per_step", "seconds per step"), Column("trials", "trials", "count")]
+    says = {
+        "rule": table["rule"].nunique() > 1,
+        "mean_rank": held_out,
+        "speedup_gradients": any(row["gradients_per_step"] > 1 for row in rows),
+        "ratio": "ratio" in measured_outcomes(study.conditions) and bears_on_the_paper(study),
+        "failed": any(row["failed"] for row in rows),
+    }
+    orders = {
+        "held_out": "by the mean, over the workloads, of the rank in held-out results",
+        "speedup": f"fewest conditions lost or failed first, then the largest speed-up over {baseline}",
+    }
+    by_rule = [orders[by] + f" ({listed(own.unique())})" * says["rule"] for by, own in table.groupby("by")["rule"]]
     caption = (
-        f"The ranking: fewest conditions lost first, then the largest speed-up over {study.manifest['baseline']}. An "
-        "optimizer has a defeat in a condition where a fresh run diverged or never improved, and has lost it if every "
-        "one did. Trials are the step sizes tried, over all conditions."
+        f"The ranking: {'; or '.join(by_rule)}. Brackets are 95% intervals. An optimizer has a defeat in a condition "
+        "where a fresh run diverged or never improved, and has lost it if every one did. Trials are the settings "
+        "tried, over all conditions."
     )
-    return Table("ranking", caption, columns, _records(study.ranking))
+    return Table("ranking", caption, columns, rows, [key for key in says if not says[key]])
+
+
+def budgets(study: Study) -> Table:
+    rows = [
+        {
+            **row,
+            "trials_each": " to ".join(dict.fromkeys(str(row[key]) for key in ("trials_least", "trials_most"))),
+            "searching_runs": row["tuning_runs"] - row["confirming_runs"],
+        }
+        for row in _records(headline(study, study.ranking))
+    ]
+    counts = {"trials": "all trials", "searching_runs": "tuning runs", "confirming_runs": "confirming runs"}
+    counts |= {"comparison_runs": "comparison runs", "edges": "choices at an edge"}
+    columns = [OPTIMIZER, Column("trials_each", "trials per condition", "text")]
+    columns += [Column(key, header, "count") for key, header in counts.items()]
+    caption = (
+        f"{budget_in_words(study)} A trial is one setting. Its runs on the tuning seeds, the leading trials' runs on "
+        "the confirming seeds, and the chosen setting's runs on fresh seeds are counted apart, over all conditions."
+    )
+    return Table("budgets", caption, [*columns, Column("gradients_per_step", "gradients per step")], rows)
+
+
+def search_spaces(study: Study) -> Table:
+    """A grid has no declared ranges, so its own ends stand for them."""
+    spaces: dict[str, dict[str, None]] = {name: {} for name in optimizers(study)}
+    for name, arm in (arm for condition in study.manifest["conditions"] for arm in condition["arms"].items()):
+        for key, ends in arm.get("ranges", {}).items():
+            spaces[name][f"{_short(key)} {ends['low']:g} to {ends['high']:g}{' (log)' * ends['log']}"] = None
+    for optimizer, own in study.tuning.groupby("optimizer", sort=False):
+        if not (found := spaces[str(optimizer)]):
+            rates = [f"lr {own['lr'].min():.3g} to {own['lr'].max():.3g} (grid)"] if own["lr"].notna().any() else []
+            found |= dict.fromkeys([*rates, *map(_short, filter(None, own["variant"]))])
+    versions = {
+        name: "; ".join(filter(None, own.unique())) for name, own in study.results.groupby("optimizer")["packages"]
+    }
+    rows = [{"optimizer": name, "ranges": "; ".join(spaces[name]), "packages": versions.get(name)} for name in spaces]
+    columns = [OPTIMIZER, Column("ranges", "searched", "text"), Column("packages", "package", "text")]
+    caption = "What tuning searched, and the version of each optimizer that comes from another package."
+    return Table("search-spaces", caption, columns, rows * bool(versions))
+
+
+def chosen_settings(study: Study) -> Table:
+    rows = _records(headline(study, study.results).query("status != 'failed'"))
+    columns = [CONDITION, OPTIMIZER, STEP_SIZE, Column("variant", "other settings", "text"), EDGES]
+    return Table("chosen-settings", "The settings behind the table of results.", columns, rows)
+
+
+def failures(study: Study) -> Table:
+    found: dict[tuple[str, str], list[str]] = {}
+    for arm in study.verdict["failed"]:
+        found.setdefault((arm["optimizer"], arm["error"]), []).append(arm["condition"])
+    everywhere = len(study.manifest["conditions"])
+    rows = [
+        {"optimizer": name, "conditions": "all" if len(own) == everywhere > 1 else "; ".join(own), "error": error}
+        for (name, error), own in found.items()
+    ]
+    columns = [OPTIMIZER, Column("conditions", "conditions", "text"), Column("error", "error", "text")]
+    return Table("failures", "Optimizers that stopped with an error. Each comes last where it failed.", columns, rows)
 
 
 def comparisons(stem: str, table: pd.DataFrame, rule: str) -> Iterator[Table]:
@@ -124,30 +200,26 @@ def diverged(study: Study) -> Table:
 
 
 def edges(study: Study) -> Table:
-    found = {
-        (row["condition"], row[side], row["rule"]): {
-            **row,
-            "optimizer": row[side],
-            "lr": row[f"lr_{side}"],
-            "edge": edge,
-        }
-        for row in _records(study.conditions)
-        for side in SIDES
-        if (edge := row[f"edge_{side}"])
-    }
-    columns = [CONDITION, OPTIMIZER, RULE, STEP_SIZE, Column("edge", "edge", "text")]
-    return Table("edges", "Choices at an edge of their grid: a better one may lie beyond.", columns, [*found.values()])
+    """`edge` is the step size's alone."""
+    rows = [
+        {**row, "edge": next((side for side in ("low", "high") if f"optim.lr {side}" in row["edges"]), "")}
+        for row in _records(study.results[study.results["edges"] != ""])
+    ]
+    columns = [CONDITION, OPTIMIZER, RULE, STEP_SIZE, Column("edge", "edge", "text"), EDGES]
+    idle = ["edge", *["rule"] * (study.results["rule"].nunique() < 2)]
+    return Table("edges", "Choices at an edge of their range: a better one may lie beyond.", columns, rows, idle)
 
 
 def remarks(study: Study, kind: str, stem: str, caption: str) -> Table:
     """Each remark once, with the conditions and optimizers that it holds for."""
+    found = assumptions(study) if kind == "assumption" else study.remarks[study.remarks["kind"] == kind]
 
     def scope(names: pd.Series, everyone: pd.Series) -> str:
         return "all" if set(everyone) <= set(names) else "; ".join(names.unique())
 
     rows = [
         {"text": text, **{key: scope(own[key], study.outcomes[key]) for key in ("optimizer", "condition")}}
-        for text, own in study.remarks[study.remarks["kind"] == kind].groupby("text", sort=False)
+        for text, own in found.groupby("text", sort=False)
     ]
     columns = [Column("text", kind, "text"), Column("optimizer", "optimizers", "text")]
     return Table(stem, caption, [*columns, Column("condition", "conditions", "text")], rows)
@@ -185,6 +257,10 @@ def _note(row: Row, any_judged: bool) -> str:
         "unjudged": any_judged and not row["judged"],
     }
     return ", ".join(word for word, holds in flags.items() if holds)
+
+
+def _short(words: str) -> str:
+    return words.replace("optim.", "")
 
 
 def _records(table: pd.DataFrame) -> list[Row]:

@@ -23,7 +23,11 @@ BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, BLACK = PALETTE = (
     "#56B4E9",
     "#000000",
 )
+# Seven more, found by a search for those farthest from all the others under each kind of colour blindness.
+COLOURS = (*PALETTE, "#223388", "#99AA55", "#990044", "#556666", "#AA5544", "#770066", "#554400")
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
+DASHES = ("-", (0, (3.2, 1.3)), (0, (1, 1.2)), (0, (4, 1.2, 1, 1.2)))
+FILLS: tuple[dict[str, str], ...] = ({}, {"markerfacecolor": "white"}, {"fillstyle": "left"}, {"fillstyle": "top"})
 INK, MUTED, GRID = "#1f2328", "#656d76", "#e8eaed"
 NOTE = "note:"  # starts the gid of an artist whose remaining words the page shows under the pointer
 
@@ -49,7 +53,7 @@ STYLE: dict[Any, Any] = {
     "legend.borderpad": 0,
     "legend.columnspacing": 1.0,
     "legend.frameon": False,
-    "legend.handlelength": 1.8,
+    "legend.handlelength": 2.2,
     "legend.handletextpad": 0.5,
     "lines.linewidth": 1.2,
     "lines.markeredgewidth": 0.8,
@@ -79,11 +83,11 @@ def styled(extra: dict[Any, Any] | None = None) -> Iterator[None]:
         yield
 
 
-def nth_look(index: int, colours: Sequence[str] = PALETTE) -> Look:
-    """Colour is never the only difference. Each time the colours run out, the dashes and the markers shift."""
-    lap, place = divmod(index, len(colours))
-    dashes = ("-", "--", ":")[lap % 3]
-    return {"color": colours[place], "marker": MARKERS[(place + lap) % len(MARKERS)], "linestyle": dashes}
+def nth_look(index: int, colours: Sequence[str] = COLOURS) -> Look:
+    """Colour is never the only difference. Each time the markers run out, the dashes and their filling change."""
+    lap, place = divmod(index, min(len(colours), len(MARKERS)))
+    look = {"color": colours[index % len(colours)], "marker": MARKERS[(place + lap) % len(MARKERS)]}
+    return look | {"linestyle": DASHES[lap % len(DASHES)]} | FILLS[lap % len(FILLS)]
 
 
 def render(figure: Figure, kind: str, salt: str = "bench") -> bytes:

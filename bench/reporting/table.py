@@ -1,18 +1,20 @@
 """A table of the report, for the page, for CSV and for LaTeX."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import pandas as pd
 
 from bench.metrics import Metric
+from bench.reporting.latex import escaped
 from bench.reporting.wording import ABSENT, interval, number
 
 Row = Mapping[Any, Any]
 FORMATS: dict[str, Callable[..., str]] = {
     "interval": interval,
+    "places": "{:.1f} [{:.1f}, {:.1f}]".format,
     "text": str,
     "number": number,
     "count": "{:,.0f}".format,
@@ -23,26 +25,17 @@ FORMATS: dict[str, Callable[..., str]] = {
 }
 LONG = 40  # rows, beyond which LaTeX must break pages
 WIDE = 40  # characters, beyond which a column of text is wrapped
-# What pandas does not escape. Braces keep [ and * from being read as arguments of the \\ before them.
-GREEK = {"φ": "phi", "σ": "sigma", "κ": "kappa", "λ": "lambda", "δ": "delta", "η": "eta"}
-SYMBOLS = str.maketrans(
-    {character: f"{{{character}}}" for character in "[]*"}
-    | {character: f"${character}$" for character in "<>|"}
-    | {letter: f"$\\{name}$" for letter, name in GREEK.items()}
-    | {"‖": r"$\|$", "∇": r"$\nabla$", "₁": "$_1$", "₂": "$_2$", "∞": r"$\infty$", "−": "$-$", "×": r"$\times$"}
-    | {"Σ": r"$\Sigma$", "ᵢ": "$_i$", "ⱼ": "$_j$"}
-    | {"≥": r"$\ge$", "≤": r"$\le$"}
-    | {"`": r"\textasciigrave{}", ABSENT: "--"}
-)
 
 
 @dataclass(frozen=True)
 class Column:
-    """An interval, which is of a ratio, or a difference also reads `KEY_low` and `KEY_high`."""
+    """An interval, which is of a ratio, a difference or a place in a ranking also reads `KEY_low` and `KEY_high`."""
 
     key: str
     header: str
-    kind: Literal["text", "number", "count", "exact", "percent", "signed", "interval", "difference"] = "number"
+    kind: Literal["text", "number", "count", "exact", "percent", "signed", "interval", "difference", "places"] = (
+        "number"
+    )
 
     @classmethod
     def of(cls, metric: Metric, key: str = "") -> "Column":
@@ -54,7 +47,7 @@ class Column:
 
     @property
     def has_bounds(self) -> bool:
-        return self.kind in ("interval", "difference")
+        return self.kind in ("interval", "difference", "places")
 
     def text(self, row: Row) -> str:
         if not self.filled(row):
@@ -79,10 +72,12 @@ class Table:
     caption: str
     columns: Sequence[Column]
     rows: Sequence[Row]
+    idle: Collection[str] = ()  # keys of columns that say nothing in this study, and are in the CSV file alone
 
     @property
     def shown(self) -> list[Column]:
-        return [column for column in self.columns if any(map(column.filled, self.rows))] or list(self.columns)
+        wanted = [column for column in self.columns if column.key not in self.idle]
+        return [column for column in wanted if any(map(column.filled, self.rows))] or wanted
 
     @property
     def keys(self) -> list[str]:
@@ -99,8 +94,8 @@ class Table:
         columns = self.shown
         cells = [[_one_line(column.text(row), column.kind != "text") for column in columns] for row in self.rows]
         styler = pd.DataFrame(cells, columns=[_one_line(column.header) for column in columns]).style.hide()
-        styler.format(_symbols, escape="latex").format_index(_on_two_lines, axis=1, escape="latex")
-        styler.format(_small_bounds, [column.header for column in columns if column.has_bounds], escape="latex")
+        styler.format(lambda text: escaped(str(text))).format_index(_on_two_lines, axis=1)
+        styler.format(_small_bounds, [column.header for column in columns if column.has_bounds])
         body = styler.to_latex(
             column_format=f"@{{}}{''.join(map(self._alignment, columns))}@{{}}",
             environment="longtable" if len(self.rows) > LONG else None,
@@ -119,17 +114,11 @@ def _one_line(text: str, numeric: bool = False) -> str:
     return re.sub("^-", "−", text) if numeric else " ".join(text.split())
 
 
-def _symbols(escaped: object) -> str:
-    """Empty braces keep -- from becoming a dash."""
-    text = re.sub("-(?=-)", "-{}", str(escaped)).translate(SYMBOLS)
-    return text.replace("$\\phi$\N{COMBINING TILDE}", r"$\tilde\phi$")
-
-
 def _on_two_lines(header: object) -> str:
-    first, _, last = _symbols(header).rpartition(" ")
+    first, _, last = map(escaped, str(header).rpartition(" "))
     return rf"\shortstack[r]{{{first}\\{last}}}" if first else last
 
 
 def _small_bounds(interval: object) -> str:
-    value, _, bounds = _symbols(interval).partition(" ")
+    value, _, bounds = map(escaped, str(interval).partition(" "))
     return rf"{value} {{\tiny {bounds}}}"

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from bench.engine.plan import Job
     from bench.experiment.design import Design
     from bench.launchers.estimate import Estimate
+    from bench.reporting.results_table import Scores
     from bench.results.run_folder import RunFolder
     from bench.results.study import Study
 
@@ -81,7 +82,8 @@ def print_run(folder: RunFolder) -> None:
     headers = [f"d = {summary['d']:,}", *(f"step {row['step']:,.0f}" for row in ends)]
     print_table(headers, [[metric.label, *(metric.text(row.get(metric.key)) for row in ends)] for metric in shown])
     _explain(shown)
-    for remark in [*summary["notes"], *(f"{text}." for text in summary["broken_assumptions"])]:
+    measured = any(key.startswith(("noise/", "curvature/")) for key in (metric.key for metric in shown))
+    for remark in [*summary["notes"], *(f"{text}." for text in summary["broken_assumptions"] if measured)]:
         terminal().print(remark)
     if route := _slow_route(summary):
         terminal().print(f"This run {route}")
@@ -116,28 +118,31 @@ def print_estimate(design: Design, cost: Estimate) -> None:
 
 
 def print_study(study: Study) -> None:
-    from bench.reporting.answer import is_ranked  # it imports pandas
+    """It opens with what the study asks about."""
+    from bench.reporting import question, results_table, study_tables  # they import pandas
+    from bench.reporting.answer import answer
 
-    say, outcomes = terminal().print, measured_outcomes(study.conditions)
-    headers = ["condition", "optimizer", "predicted", *outcomes.values(), "loss: baseline / own", ""]
-    for rule in study.manifest["protocol"]["rules"]:
-        rows = [*_rows(study.conditions, rule), *_rows(study.pairs, rule)]
-        for baseline in dict.fromkeys([study.manifest["baseline"], *(row["baseline"] for row in rows)]):
-            say(f"\nStep sizes tuned by the {rule} rule, against {baseline}:")
-            print_table(headers, [_condition(row, outcomes) for row in rows if row["baseline"] == baseline], 2)
-    say(f"\nAbove 1, the optimizer is ahead of the baseline. Brackets are 95% intervals over fresh seeds.\n{BOUNDS}")
-    if any(any(table.get("speedup_bound", ())) for table in (study.conditions, study.pairs)):
-        say(BOUND)
-    if is_ranked(study):
-        say()
-        headers = ["optimizer", "rank", *[*outcomes.values()][::-1], "lost", "defeats", "seconds per step", "trials"]
-        print_table(headers, [_place(row, outcomes) for row in _rows(study.ranking, "loss")])
+    say, asked = terminal().print, question.question(study)
+    if asked != "paper":
+        say("\n".join(["", *answer(study)]))
+    if asked == "ranking":
+        _print_results(study)
+        _print_ranking(study)
+    if asked != "ranking" or (study.verdict["headline"] == "loss" and len(question.optimizers(study)) <= question.FEW):
+        _print_comparisons(study, question.bears_on_the_paper(study))
+    if asked != "ranking" and question.is_ranked(study):
+        _print_ranking(study)
     say()
     if len(study.dials):
         _print_dials(study)
-    else:
+    elif asked != "ranking":
         for name in HYPOTHESES:
-            say(f"{name.upper()}: " + "; ".join(f"{key} {_verdict(study.verdict[name][key])}" for key in outcomes))
+            found = (f"{key} {_verdict(study.verdict[name][key])}" for key in measured_outcomes(study.conditions))
+            say(f"{name.upper()}: " + "; ".join(found))
+    if asked == "paper" and not study.verdict["equal_budgets"] and question.is_ranked(study):
+        say(results_table.budget_in_words(study))
+    for row in study_tables.failures(study).rows:
+        say(f"{row['optimizer']} failed (conditions: {row['conditions']}): {row['error']}")
     if missing := study.verdict["missing"]:
         say(f"Unfinished: {', '.join(dict.fromkeys(arm['condition'] for arm in missing))}.")
     if suspect := dict.fromkeys(arm["condition"] for arm in study.verdict["suspect"]):
@@ -150,6 +155,59 @@ def print_revisions(verdict: Mapping[str, Any]) -> None:
     """What newer rules have changed in a study, if anything."""
     for summary, changes in revisions(verdict):
         terminal().print("\n- ".join([summary, *changes]))
+
+
+def _print_results(study: Study) -> None:
+    from bench.reporting.results_table import MARKS, results_table
+
+    if not (table := results_table(study)):
+        return
+    for columns in table.blocks():
+        terminal().print()
+        rows = [[name, *(_padded(column, place) for column in columns)] for place, name in enumerate(table.optimizers)]
+        print_table(["\noptimizer", *(f"{column.name}\n{column.measure}" for column in columns)], rows)
+    used = [f"{mark} {text}" for mark, text in MARKS.items() if mark in table.caption]
+    terminal().print("\n".join(["Mean ± standard deviation over fresh seeds. * The best, or tied with it.", *used]))
+
+
+def _padded(column: Scores, place: int) -> str:
+    """So that marks do not move the digits. The padding is no ordinary space, which the table would strip."""
+    room = [cell.bold + len(cell.marks) for cell in column.cells]
+    return column.cells[place].text + "\N{NO-BREAK SPACE}" * (max(room) - room[place])
+
+
+def _print_ranking(study: Study) -> None:
+    from bench.reporting.study_tables import ranking
+
+    table = ranking(study)
+    if rows := [row for row in table.rows if row["rule"] == study.verdict["headline"]]:
+        columns = sorted((each for each in table.shown if each.key != "rule"), key=lambda each: each.kind != "text")
+        terminal().print()
+        print_table([column.header for column in columns], [[column.text(row) for column in columns] for row in rows])
+
+
+def _print_comparisons(study: Study, with_prediction: bool) -> None:
+    say, outcomes = terminal().print, measured_outcomes(study.conditions)
+    outcomes = outcomes if with_prediction else {"speedup": outcomes["speedup"]}
+    headers = [
+        "condition",
+        "optimizer",
+        *["predicted"] * with_prediction,
+        *outcomes.values(),
+        "loss: baseline / own",
+        "",
+    ]
+    for rule in study.manifest["protocol"]["rules"]:
+        rows = [*_rows(study.conditions, rule), *_rows(study.pairs, rule)]
+        for baseline in dict.fromkeys(row["baseline"] for row in rows):
+            say(f"\nStep sizes tuned by the {rule} rule, against {baseline}:")
+            own = [_condition(row, outcomes, with_prediction) for row in rows if row["baseline"] == baseline]
+            print_table(headers, own, 2)
+    say("\nAbove 1, the optimizer is ahead of the baseline. Brackets are 95% intervals over fresh seeds.")
+    if with_prediction:
+        say(BOUNDS)
+    if any(any(table.get("speedup_bound", ())) for table in (study.conditions, study.pairs)):
+        say(BOUND)
 
 
 def _print_dials(study: Study) -> None:
@@ -179,17 +237,12 @@ def _rows(table: Any, rule: str) -> list[dict[str, Any]]:
     return table[table["rule"] == rule].to_dict("records")
 
 
-def _condition(row: dict[str, Any], outcomes: Mapping[str, str]) -> list[str]:
+def _condition(row: dict[str, Any], outcomes: Mapping[str, str], with_prediction: bool) -> list[str]:
     flags = [f"{row[s]} diverged on {row[f'diverged_{s}']}" for s in ("baseline", "challenger") if row[f"diverged_{s}"]]
     flags += [f"{row[s]} at its grid's {row[f'edge_{s}']} edge" for s in ("baseline", "challenger") if row[f"edge_{s}"]]
     losses = f"{number(row['loss_baseline'])} / {number(row['loss_challenger'])}"
-    measured = [_interval(row, name) for name in outcomes]
-    return [row["condition"], row["challenger"], number(row["predicted"]), *measured, losses, "; ".join(flags)]
-
-
-def _place(row: dict[str, Any], outcomes: Mapping[str, str]) -> list[str]:
-    counts = [str(row["lost"]), str(row["defeats"]), number(row["seconds_per_step"]), str(row["trials"])]
-    return [row["optimizer"], str(row["rank"]), *(_interval(row, name) for name in [*outcomes][::-1]), *counts]
+    measured = [number(row["predicted"])] * with_prediction + [_interval(row, name) for name in outcomes]
+    return [row["condition"], row["challenger"], *measured, losses, "; ".join(flags)]
 
 
 def _verdict(found: dict[str, Any]) -> str:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from bench.metrics import Metric
+
 OUTCOMES = {"ratio": "‖∇F‖₁ ratio", "speedup": "speed-up"}
 HYPOTHESES = {
     "h1": "across workloads, AdaGrad's lead over SGD rises with the predicted ratio",
@@ -49,6 +51,11 @@ def capitalised(label: str) -> str:
     """For a title. A symbol such as λ, or a user's key such as test/mae, stays as it is."""
     first = label.partition(" ")[0]
     return label[0].upper() + label[1:] if first.isascii() and first.replace("-", "").isalpha() else label
+
+
+def score_name(metric: Metric) -> str:
+    """In words, for a paper: "training loss", "test accuracy" or "test mae"."""
+    return metric.label.removesuffix(" F").replace("test/", "test ").replace("validation/", "validation ")
 
 
 def counted(count: int, noun: str) -> str:

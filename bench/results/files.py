@@ -132,7 +132,7 @@ def write_csv(path: Path, rows: Iterable[Mapping[str, Any]], columns: Sequence[s
     writer = csv.DictWriter(
         text, [*dict.fromkeys([*columns, *(key for row in rows for key in row)])], lineterminator="\n"
     )
-    writer.writeheader()
+    writer.writerow({key: _cell(key) for key in writer.fieldnames})
     writer.writerows({key: _cell(value) for key, value in row.items()} for row in rows)
     write_bytes(path, text.getvalue().encode())
 

@@ -16,7 +16,7 @@ from bench.results.study_records import FIRST_PROTOCOL, PROTOCOL_VERSION, ArmRec
 
 MANIFEST, VERDICT, REPORT = "study.json", "verdict.json", "report.html"
 RUNS, ARMS, EARLIER = "runs", "arms", "earlier"
-REPORT_FIGURES, REPORT_TABLES = "figures", "tables"
+REPORT_FIGURES, REPORT_TABLES, REPORT_LATEX = "figures", "tables", "report.tex"
 COMPARISON = (
     "workload basis d rule baseline challenger predicted noise_phi ratio ratio_low ratio_high speedup speedup_low "
     "speedup_high lr_baseline lr_challenger loss_baseline loss_challenger condition unit judged dataset dial dose "
@@ -106,7 +106,7 @@ class StudyFolder:
             raise InputError(f"{self.path} is kept as it was. The study itself is {self.path.resolve().parents[1]}.")
         if version > PROTOCOL_VERSION:
             raise InputError(f"{self.path} has protocol {version}, and this version knows {PROTOCOL_VERSION}: upgrade.")
-        names = [VERDICT, REPORT, REPORT_FIGURES, REPORT_TABLES, *(file for file, _ in TABLES.values())]
+        names = [VERDICT, REPORT, REPORT_LATEX, REPORT_FIGURES, REPORT_TABLES, *(file for file, _ in TABLES.values())]
         made, kept = [name for name in names if (self.path / name).exists()], self._earlier(version).path
         if version == PROTOCOL_VERSION or kept.exists() or not made:
             return

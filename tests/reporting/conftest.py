@@ -8,6 +8,7 @@ import yaml
 
 from bench import study as study_command
 from bench.report import write_report
+from tests.made_up import made_up_study
 
 FIRST_RELEASE = Path(__file__).parents[1] / "format/format-1"
 STUDY = {
@@ -79,6 +80,19 @@ def reported(tmp_path_factory):
     study_command.main([f"study={folder / 'awkward.yaml'}", f"out={folder / 'out'}", "device=cpu"])
     write_report(folder / "out")
     return folder / "out"
+
+
+@pytest.fixture(scope="session")
+def twelve(tmp_path_factory):
+    """The report of a made-up study of twelve optimizers, with a swept key, a divergence and a failure."""
+    study = made_up_study(
+        tmp_path_factory.mktemp("twelve"),
+        workloads={"digits_mlp": "image", "pydoc_gpt": "language"},
+        sweeps={"digits_mlp": {"batch_size": [16, 64]}},
+        failed=[("pydoc_gpt / plain", "muon")],
+        diverged=[("pydoc_gpt / plain", "lion")],
+    )
+    return write_report(study.folder).parent
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ def with_verdicts(study, loss, gradient=None, workloads=judge.LEAST_WORKLOADS):
         }
 
     rules = {"loss": under(loss), "gradient": under(gradient or loss)}
-    return answer(replace(study, verdict=under(loss) | {"rules": rules, "missing": []}))
+    return answer(replace(study, verdict=study.verdict | under(loss) | {"rules": rules}))
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_it_asks_for_as_many_workloads_as_the_judge(study):
     ],
 )
 def test_a_lead_is_claimed_only_as_far_as_the_figures_go(study, low, lost, ending):
-    figures = {"speedup_low": [low, 1, 1], "speedup_high": [3, 1.5, 1], "lost": [0, lost, lost]}
+    figures = {"speedup_gradients_low": [low, 1, 1], "speedup_gradients_high": [3, 1.5, 1], "lost": [0, lost, lost]}
     ranking = study.ranking.query("rule == 'loss'").assign(optimizer=list("abc"), **figures)
     (found,) = (text for text in answer(replace(study, ranking=ranking)) if text.startswith("a ranks first"))
     assert found.endswith(ending)

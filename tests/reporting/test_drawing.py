@@ -14,7 +14,7 @@ from scipy.spatial.distance import pdist
 
 from bench.reporting.drawing import POINTS, Panels, fit, name_rows, over_seeds, plot
 from bench.reporting.geometry_charts import by_layer
-from bench.reporting.style import PALETTE, inline_svg, is_plain_svg, nth_look, render, styled
+from bench.reporting.style import inline_svg, is_plain_svg, nth_look, render, styled
 from bench.reporting.table import Column, Table
 from bench.reporting.wording import number
 
@@ -124,8 +124,9 @@ def test_the_users_matplotlib_settings_neither_enter_nor_change():
     [  # projections of linear RGB
         [[0.11238, 0.88762, 0], [0.11238, 0.88762, 0], [0.00401, -0.00401, 1]],
         [[0.29275, 0.70725, 0], [0.29275, 0.70725, 0], [-0.02234, 0.02234, 1]],
+        [[1.255528, -0.076749, -0.178779], [-0.078411, 0.930809, 0.147602], [0.004733, 0.691367, 0.3039]],
     ],
-    ids=["protanopia", "deuteranopia"],
+    ids=["protanopia", "deuteranopia", "tritanopia"],
 )
 def test_colour_blind_readers_can_tell_the_colours_apart(vision):
     def least_distance(colours):
@@ -135,7 +136,14 @@ def test_colour_blind_readers_can_tell_the_colours_apart(vision):
         x, y, z = np.cbrt((xyz @ seen.T / xyz.sum(1, keepdims=True)).clip(0.008856))
         return pdist(np.column_stack([116 * y, 500 * (x - y), 200 * (y - z)])).min()
 
-    assert least_distance(matplotlib.color_sequences["tab10"][:7]) < 15 < least_distance(PALETTE)
+    assert least_distance(matplotlib.color_sequences["tab20"][:14]) < 15
+    assert least_distance([nth_look(index)["color"] for index in range(14)]) > 15
+
+
+def test_looks_differ_even_without_their_colours():
+    looks = [nth_look(index) for index in range(28)]
+    assert len({(look["marker"], look["linestyle"]) for look in looks}) == 28
+    assert len({(look["marker"], look.get("markerfacecolor"), look.get("fillstyle")) for look in looks}) == 28
 
 
 def test_latex_prints_names_as_they_are(reported, tmp_path):

@@ -14,14 +14,19 @@ from bench.errors import InputError
 from bench.report import write_report
 from bench.reporting import comparison_charts, study_report
 from bench.reporting.answer import answer
-from bench.reporting.condition_charts import condition_figure, split_by_condition
+from bench.reporting.condition_charts import condition_figure, condition_panels
 from bench.reporting.drawing import ARROWS, Panels
+from bench.reporting.optimizer_charts import condition_charts
 from bench.reporting.style import NOTE, inline_svg, styled
 from bench.reporting.terminal import print_study
 from bench.results import load_study
 from bench.results.files import locked
 
 ADAGRAD = "=</svg>$x$"
+
+
+def split_by_condition(study):
+    return condition_panels(study, condition_charts(study))
 
 
 def files(folder):
@@ -39,7 +44,7 @@ def test_every_link_leads_somewhere_and_every_file_is_linked(reported, parse):
     assert len(set(page.ids)) == len(page.ids)
     assert {link[1:] for link in page.links if link.startswith("#")} <= set(page.ids)
     linked = {reported / link for link in page.links if not link.startswith("#")}
-    assert linked == set(files(reported)) - {reported / "figures/headline.png"}
+    assert linked == {*files(reported), reported / "report.tex"}
     assert len(re.findall(rb"/Type /Page\b", (reported / "figures/conditions.pdf").read_bytes())) == 4
 
 
@@ -72,9 +77,11 @@ def test_a_conditions_panels_show_its_own_runs(reported):
     rows = study.outcomes.query("condition == @name and optimizer == 'norm' and rule == 'loss'")
     losses = np.array([study.run(folder).metrics["loss"] for folder in rows["folder"]])
     np.testing.assert_allclose(line("Training loss F", "norm")[1], np.median(losses, 0))
-    band = panels["Training loss F"].patches[2].get_xy()[:-1, 1]
+    place = list(condition.charts[0].looks).index("norm")
+    band = panels["Training loss F"].patches[place].get_xy()[:-1, 1]
     np.testing.assert_allclose(band, [*losses.min(0), *losses.max(0)[::-1]][: len(band)])
-    assert line("Tuning by the loss rule", "chosen")[0][2] == rows["lr"].iloc[0]
+    rings = [x for x in panels["Tuning by the loss rule"].lines if x.get_markersize() == 8]
+    assert rings[place].get_xdata().tolist() == [rows["lr"].iloc[0]]
     vectors = study.path_runs(name)[0].vectors()
     peak = line("Where L and σ sit: sorted", "L")[1][0]
     assert peak == pytest.approx(vectors.smoothness.max() / vectors.smoothness.mean(), rel=1e-5)
@@ -109,7 +116,7 @@ def test_defeats_are_drawn_at_the_edges_and_listed(copy):
         assert (top, bottom) == ("<b>& a_b% / plain", "<b>& a_b% / rotated")
         ticks = {label.get_text(): y for label, y in zip(axes.get_yticklabels(), axes.get_yticks(), strict=True)}
         assert (ticks["∞"], ticks["0"]) == (heights[top], heights[bottom])
-    assert {"0, 1, 2", "no stable step size", "low"} <= set(page.texts)
+    assert {"0, 1, 2", "no stable step size", "optim.lr low"} <= set(page.texts)
     assert {"table-diverged", "table-edges", "table-assumptions"} <= set(page.ids)
     assert "a run diverged on a fresh seed in 2 conditions" in answer(study)[-1]
 
@@ -150,7 +157,7 @@ def test_a_study_without_gradients_shows_the_speed_up_and_its_pairs(tmp_path, pa
     (tmp_path / "fast.yaml").write_text(json.dumps(content))
     folder = study_command.main([f"study={tmp_path / 'fast.yaml'}", f"out={tmp_path / 'out'}", "device=cpu"])
     page, study, printed = parse(folder / "report.html"), load_study(folder), capsys.readouterr().out
-    shown = [*page.texts[: page.texts.index("Terms", page.texts.index("Terms") + 1)], printed]
+    shown = [*page.texts, printed]
     assert not [text for text in shown if "‖∇F‖₁ ratio" in text or "gradient rule" in text or "ratio inconcl" in text]
     assert "against momentum:" in printed
     assert pd.read_csv(folder / "tables/pairs-loss.csv")["speedup"].tolist() == pytest.approx([*study.pairs["speedup"]])
@@ -190,7 +197,7 @@ def test_a_users_own_optimizer_leads_with_the_ranking(copy):
     for condition in copy.manifest["conditions"]:
         condition["arms"][ADAGRAD]["method"] = None
     page, study = copy.report(), load_study(copy.folder)
-    assert page.ids[:3] == ["answer", "ranking", "figure-ranking-loss"]
+    assert page.ids[:3] == ["answer", "ranking", "table-results"]
     assert "verdicts" not in page.ids
     assert answer(study)[0].startswith(f"{study.ranking['optimizer'][0]} ranks first of 3")
 
@@ -217,7 +224,7 @@ def test_a_figure_is_painted_again_only_if_its_data_or_its_file_changed(copy):
     (copy.folder / "figures/ranking-loss.pdf").write_text("cut short")
     before = files(copy.folder)
     copy.report()
-    painted = {path.name for path, inode in files(copy.folder).items() if inode != before[path]}
+    painted = {path.name for path, inode in files(copy.folder).items() if inode != before.get(path)}
     assert {"conditions.pdf", "ranking-loss.pdf"} <= painted
     assert "ranking-gradient.pdf" not in painted
 

@@ -17,9 +17,11 @@ import bench.train
 from bench.config.settings import Logger
 from bench.errors import InputError
 from bench.reporting.answer import answer
+from bench.reporting.results_table import results_table
 from bench.reporting.wandb.privacy import private_config, private_text
 from bench.reporting.wandb.process import send
 from bench.results import load_study
+from tests.made_up import made_up_study
 
 LOGGER = Logger(None, "adagrad-bench")
 
@@ -52,6 +54,9 @@ def check_panels(spec, runs):
                 (name,) = config["metrics"]
                 assert config["limit"] >= len(chosen)
                 assert all(any(name in row and config["xAxis"] in row for row in run.history) for run in chosen)
+            elif panel["viewType"] == "Media Browser":
+                (name,) = config["mediaKeys"]
+                assert chosen[0].files[chosen[0].history[-1][name]["path"]].startswith(b"\x89PNG")
             elif panel["viewType"] == "Vega2":
                 (name,) = [node["value"] for node in nodes(config) if node.get("name") == "tableKey"]
                 assert set(config["fieldSettings"].values()) <= set(chosen[0].table(name)[0])
@@ -84,9 +89,11 @@ def test_study_is_sent_once_with_a_report_of_what_exists(study, online, capsys):
     words, folder = study
     bench.study.main([*words, "logger=wandb"])
     overview, spec, stored = check_study(folder, online.runs_in()), spec_of(online), load_study(folder)
-    tables = ["headline_ratio", "headline_speedup", "conditions", "ranking", "tuning", "path/predict/ratio"]
+    tables = ["headline_ratio", "headline_speedup", "conditions", "results", "ranking", "ranking-figure"]
+    tables += ["budgets", "tuning", "path/predict/ratio"]
     curves = ["loss", "test/loss", "test/accuracy", "grad/l1", "grad/phi"]
-    assert check_panels(spec, online.runs_in()) == [*tables, *curves * 2]
+    shown = check_panels(spec, online.runs_in())
+    assert [name for name in shown if "corpus" not in name and name != "performance-profile"] == [*tables, *curves * 2]
     headline = stored.conditions[stored.conditions["rule"] == "loss"]
     points = [(row["log₂ predicted ratio"], row["log₂ ‖∇F‖₁ ratio"]) for row in overview.table("headline_ratio")]
     np.testing.assert_allclose(2 ** np.array(points), headline[["predicted", "ratio"]])
@@ -111,6 +118,22 @@ def test_study_is_sent_once_with_a_report_of_what_exists(study, online, capsys):
     touched = {key for key in online.runs_in() if any(f"{key}/file_stream".encode() in r for r in online.received)}
     assert [online.runs_in()[key] for key in touched & before] == [overview]
     assert {online.runs_in()[key].config["seed"] for key in touched - before} == {2}
+
+
+def test_the_report_has_the_pages_table_and_figures_but_no_error_and_no_version(online, tmp_path):
+    options = {"optimizers": ["sgd", "adam", "muon"], "workloads": {"net": "image"}, "failed": ["muon"]}
+    sweeps = {"net": {"data.path": ["secret.txt", "other.txt"]}}
+    study = made_up_study(tmp_path, **options, sweeps=sweeps, edit=lambda c, o, r: r.update(packages={"secret": "1"}))
+    bench.report.main([f"out={tmp_path}", "logger=wandb"])
+    (overview,), shown = online.runs_in().values(), check_panels(spec_of(online), online.runs_in())
+    assert shown[:3] == ["results", "ranking", "ranking-figure"]
+    drawn = {path.stem for path in tmp_path.glob("figures/*.pdf")} - {"conditions", "legend", "ranking-validation"}
+    assert sorted(name[:9] for name in shown[3:-3]) == sorted(name[:9] for name in drawn)
+    printed = [[cell.text for cell in column.cells] for column in results_table(study).columns]
+    assert [list(row.values())[1:] for row in overview.table("results")] == np.transpose(printed).tolist()
+    assert not [key for key in overview.summary if key.startswith("h1")]
+    for secret in (b"secret", b"needs a matrix"):
+        assert secret not in b"".join(online.received)
 
 
 def test_killed_upload_is_completed_and_not_doubled(study, online, followers):

@@ -1,15 +1,20 @@
 """Runs on W&B, through its own client. Only the follower's process imports this."""
 
+import io
 import math
 import time
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import wandb
+from matplotlib.figure import Figure
+from PIL import Image
 
 from bench.config.settings import Logger, digest
+from bench.reporting.style import render, styled
 from bench.reporting.wandb.contents import RunView
 from bench.reporting.wandb.privacy import PRIVATE_SETTINGS
 from bench.results.files import slug
@@ -65,6 +70,8 @@ class Client:
         view.receipt.save()
         address = self.extend(view)
         run = self.open_runs.pop(view.receipt.id)
+        if view.figures:
+            run.log({name: _image(draw) for name, draw in view.figures.items()})
         run.summary.update(view.summary | {name: _table(frame, name, run) for name, frame in view.tables.items()})
         if view.run:
             run.summary["step"] = self.next_step[view.receipt.id] - 1  # `_open` may have removed it
@@ -125,6 +132,11 @@ class Client:
         run.finish(exit_code=exit_code)
         if not self.offline and any(sign in log.read_bytes() for sign in REFUSALS):
             raise ConnectionError("the server refused part of a run")
+
+
+@styled()
+def _image(draw: Callable[[], Figure]) -> wandb.Image:
+    return wandb.Image(Image.open(io.BytesIO(render(draw(), "png"))))
 
 
 def _table(frame: pd.DataFrame, name: str, run: wandb.Run) -> wandb.Table:

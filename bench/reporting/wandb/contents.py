@@ -1,18 +1,25 @@
 """Which W&B runs a study or a folder of runs becomes, with all that is private left out."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from matplotlib.figure import Figure
 
 from bench.config.settings import digest
 from bench.errors import InputError
 from bench.metrics import Detail, shown
-from bench.reporting.answer import is_ranked
+from bench.reporting import comparison_charts, study_tables
 from bench.reporting.dial_findings import SYMBOLS, headlines
+from bench.reporting.line_chart import chart_figure
+from bench.reporting.optimizer_charts import condition_charts
+from bench.reporting.paper_figures import Family, families
+from bench.reporting.question import bears_on_the_paper, has_hypotheses, is_ranked
+from bench.reporting.results_table import results_table
 from bench.reporting.wandb.privacy import private_config, private_study, private_text
 from bench.reporting.wording import OUTCOMES, measured_outcomes
 from bench.results.dials import pair_of
@@ -23,6 +30,7 @@ from bench.results.study_folder import StudyFolder
 from bench.results.uploads import STUDY_RECEIPT, Copy, Destination, Histogram, Receipt, histograms, version_of
 
 SUMMARY = ("status", "d", "sigma_exact", "seconds_per_step", "identity")  # not the notes, which name files and labels
+RANKING_FIGURE = "ranking-figure"
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,7 @@ class RunView:
     summary: dict[str, Any]
     run: Run | None = None
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    figures: dict[str, Callable[[], Figure]] = field(default_factory=dict)  # each is drawn only if it is sent
 
     def copy_in(self, destination: Destination) -> Copy | None:
         return self.receipt.copy_for(destination, self.version)
@@ -57,6 +66,7 @@ class Contents:
     views: list[RunView]  # a study's overview comes last
     left_out: int  # runs that are unfinished or suspect, or whose folders are gone
     study: Study | None = None
+    families: list[Family] = field(default_factory=list)
 
 
 def contents_of(folder: Path) -> Contents:
@@ -96,7 +106,8 @@ def _of_study(study: Study) -> Contents:
     views = {row["folder"]: _comparison(study, row) for row in sound}
     ids = named["folder"].map(lambda folder: views[folder].receipt.id if folder in views else "")
     outcomes = study.outcomes.drop(columns="folder", errors="ignore").assign(wandb_run=ids)
-    return Contents([*views.values(), _overview(study, outcomes)], len(rows) - len(views), study)
+    drawn = families(study, condition_charts(study))
+    return Contents([*views.values(), _overview(study, outcomes, drawn)], len(rows) - len(views), study, drawn)
 
 
 def _comparison(study: Study, row: dict[Any, Any]) -> RunView:
@@ -109,23 +120,37 @@ def _comparison(study: Study, row: dict[Any, Any]) -> RunView:
     return replace(view, name=name, group=group, job_type=row["optimizer"], config=view.config | labels)
 
 
-def _overview(study: Study, outcomes: pd.DataFrame) -> RunView:
-    """One run holds the tables, in its summary: there a study that has grown replaces them."""
+def _overview(study: Study, outcomes: pd.DataFrame, drawn: list[Family]) -> RunView:
+    """One run holds the tables, in its summary, where a study that has grown replaces them. It logs the figures."""
     tables = {"conditions": study.conditions, "tuning": study.tuning, "outcomes": outcomes}
     tables |= {"ranking": study.ranking} if is_ranked(study) else {}
-    plotted = _dials(study) if len(study.dials) else _plotted(study)
-    tables |= {name: table for name, table in (("pairs", study.pairs), *plotted, *_path(study)) if len(table)}
-    verdicts = _verdicts(study)
-    version, name = digest([verdicts, {key: table.to_csv() for key, table in tables.items()}]), study.manifest["name"]
-    receipt = Receipt.at(study.folder / STUDY_RECEIPT)
-    return RunView(receipt, version, f"{name}: overview", name, "overview", {"study": name}, verdicts, tables=tables)
+    plotted = _dials(study) if len(study.dials) else _plotted(study) if bears_on_the_paper(study) else ()
+    others = ("pairs", study.pairs), *_results(study), *plotted, *_path(study)
+    tables |= {name: table for name, table in others if len(table)}
+    charts = {stem: chart for family in drawn for stem, chart in family.charts.items()}
+    figures: dict[str, Callable[[], Figure]] = {stem: partial(chart_figure, chart) for stem, chart in charts.items()}
+    if is_ranked(study) and (ranking := comparison_charts.ranking_figure(study, study.verdict["headline"])):
+        figures[RANKING_FIGURE] = ranking
+    verdicts, name = _verdicts(study), study.manifest["name"]
+    version = digest([verdicts, {key: table.to_csv() for key, table in tables.items()}, repr(charts)])
+    about = Receipt.at(study.folder / STUDY_RECEIPT), version, f"{name}: overview", name, "overview", {"study": name}
+    return RunView(*about, verdicts, tables=tables, figures=figures)
+
+
+def _results(study: Study) -> Iterator[tuple[str, pd.DataFrame]]:
+    """The paper's table as it is printed, the numbers behind it, and each optimizer's budget."""
+    if is_ranked(study) and (table := results_table(study)):
+        cells = {f"{column.name}: {column.measure}": [cell.text for cell in column.cells] for column in table.columns}
+        yield "results", pd.DataFrame({"optimizer": table.optimizers, **cells})
+        yield "scores", study.results
+        yield "budgets", pd.DataFrame(study_tables.budgets(study).records())
 
 
 def _verdicts(study: Study) -> dict[str, str]:
     if len(study.dials):
         rows = headlines(study.dials).to_dict("records")
         return {f"{row['dial']}/{row['version']}/{row['outcome']}": row["verdict"] for row in rows if row["verdict"]}
-    outcomes = measured_outcomes(study.conditions)
+    outcomes = measured_outcomes(study.conditions) if has_hypotheses(study) and bears_on_the_paper(study) else {}
     return {f"{name}/{key}": study.verdict[name][key]["verdict"] for name in ("h1", "h2", "h3") for key in outcomes}
 
 

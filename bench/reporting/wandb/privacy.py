@@ -72,7 +72,11 @@ def private_config(value: Any, key: str = "") -> Any:
 
 
 def private_study(study: Study) -> Study:
-    """With the paths gone from its names. The `folder` column stays, for finding the runs: it must not be sent."""
+    """With the paths gone from its names. The `folder` column stays, for finding the runs: it must not be sent.
+
+    An error may hold anything, and a package's version describes this machine, so both are dropped.
+    """
+    study = replace(study, results=study.results.drop(columns=["error", "packages"]))
     doses = _hidden_doses(study.manifest["conditions"])
 
     def hide(text: str) -> str:
@@ -101,7 +105,9 @@ def _hidden_doses(conditions: Sequence[Mapping[str, Any]]) -> dict[str, str]:
 
 def _names(value: Any, hide: Callable[[str], str]) -> Any:
     if isinstance(value, Mapping):
-        return {hide(key): private_config(v) if key == "config" else _names(v, hide) for key, v in value.items()}
+        return {
+            hide(key): private_config(v) if key in ("config", "swept") else _names(v, hide) for key, v in value.items()
+        }
     if isinstance(value, list):
         return [_names(item, hide) for item in value]
     return hide(value) if isinstance(value, str) else value

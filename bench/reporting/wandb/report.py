@@ -1,6 +1,6 @@
 """The W&B Report of a study, or of a folder of runs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -9,7 +9,10 @@ from wandb_workspaces.reports import v2
 
 from bench.metrics import METRICS, Metric, metric, shown
 from bench.reporting.answer import answer
-from bench.reporting.wandb.contents import Contents, RunView
+from bench.reporting.comparison_charts import ranking_caption
+from bench.reporting.question import bears_on_the_paper, question
+from bench.reporting.results_table import results_table
+from bench.reporting.wandb.contents import RANKING_FIGURE, Contents, RunView
 from bench.reporting.wording import OUTCOMES
 from bench.results.study import Study
 from bench.results.uploads import Destination, Receipt
@@ -31,7 +34,7 @@ DIALS = (
 def save_report(contents: Contents, receipt: Receipt, destination: Destination) -> str:
     """Create the Report, or replace the one that `receipt` stands for. Returns its address."""
     if contents.study:
-        title, blocks = f"Study {contents.study.manifest['name']}", list(_of_study(contents.study, contents.views))
+        title, blocks = f"Study {contents.study.manifest['name']}", list(_of_study(contents.study, contents))
     else:
         title = contents.views[0].name if len(contents.views) == 1 else f"{len(contents.views)} runs"
         text = f"Runs that differ only in their seed are one line, their median, {BAND}"
@@ -57,30 +60,42 @@ def save_report(contents: Contents, receipt: Receipt, destination: Destination) 
     return report.url
 
 
-def _of_study(study: Study, views: Sequence[RunView]) -> Iterator[Any]:
+def _of_study(study: Study, contents: Contents) -> Iterator[Any]:
     """Paragraphs, not Markdown, so that the user's names stay text."""
-    overview, by_id = views[-1], {view.receipt.id: view for view in views}
-    own = {overview.group: [overview]}
+    overview, by_id = contents.views[-1], {view.receipt.id: view for view in contents.views}
+    own, rule = {overview.group: [overview]}, study.verdict["headline"]
     charts = {name: chart for name, table in overview.tables.items() if (chart := _chart(name, table))}
     path = [charts.pop(name) for name in list(charts) if name.startswith("path/")]
-    names = [name for name in ("dials", "conditions", "pairs", "ranking") if name in overview.tables]
-    yield from (wr.H1("Verdict"), *map(wr.P, answer(study)))
-    yield from (wr.H1("Predicted and measured"), wr.P(DIALS if len(study.dials) else HEADLINE))
-    yield _grid(own, [*_rows(list(charts.values())), *([wr.WeavePanelSummaryTable(table_name=n)] for n in names)])
+
+    def tables(*names: str) -> list[Sequence[Any]]:
+        return [[wr.WeavePanelSummaryTable(table_name=name)] for name in names if len(overview.tables.get(name, ()))]
+
+    def pictures(names: Iterable[str]) -> list[Sequence[Any]]:
+        return _rows([wr.MediaBrowser(media_keys=[name], num_columns=1) for name in names])
+
+    ranking, compared = [], []
+    if "results" in overview.tables and (results := results_table(study)):
+        ranking = [wr.H1("Ranking"), wr.P(results.caption.replace("Bold marks", "A star marks"))]
+        ranking += [_grid(own, tables("results", "ranking"))]
+        if RANKING_FIGURE in overview.figures:
+            ranking += [wr.P(ranking_caption(study, rule)), _grid(own, pictures([RANKING_FIGURE]))]
+        for family in contents.families:
+            ranking += [wr.H1(family.title), wr.P(family.caption), _grid(own, pictures(family.charts))]
+    if rows := [*_rows(list(charts.values())), *tables("dials", "conditions", "pairs")]:
+        predicted = [wr.H1("Predicted and measured"), wr.P(DIALS if len(study.dials) else HEADLINE)]
+        compared = [*(predicted if bears_on_the_paper(study) else [wr.H1("Against the baseline")]), _grid(own, rows)]
+    yield from (wr.H1("The answer"), *map(wr.P, answer(study)))
+    yield from [*ranking, *compared] if question(study) == "ranking" else [*compared, *ranking]
     if len(study.tuning):
-        yield from (
-            wr.H1("Tuning"),
-            wr.P("Every step size that was tried, as a mean over the seeds that it was tried on."),
-        )
-        yield _grid(own, [[wr.WeavePanelSummaryTable(table_name="tuning")]])
+        yield from (wr.H1("Tuning"), wr.P("Each optimizer's budget, and every setting that was tried."))
+        yield _grid(own, tables("budgets", "tuning"))
     if path:
         yield from (wr.H1("Along the baseline's path"), _grid(own, _rows(path)))
     yield wr.H1("Curves")
-    yield wr.P(
-        f"Each line is the median of an optimizer's fresh seeds, {BAND} Step sizes are tuned for the final loss."
-    )
+    yield wr.P(f"Each line is the median of an optimizer's fresh seeds, {BAND} They are tuned by the {rule} rule.")
     # Runs are named by id, which leaves out those that an earlier state of the study had chosen.
-    outcomes = overview.tables["outcomes"].query("rule == 'loss' and wandb_run != ''")
+    outcomes = overview.tables["outcomes"]
+    outcomes = outcomes[(outcomes["rule"] == rule) & (outcomes["wandb_run"] != "")]
     for condition, table in (groups := outcomes.groupby("condition", sort=False)):
         arms = table.groupby("optimizer", sort=False)["wandb_run"]
         grid = _curves({str(optimizer): [by_id[key] for key in ids] for optimizer, ids in arms}, "config.optimizer")
