@@ -130,16 +130,16 @@ def _ranking(study: Study) -> Iterator[str]:
     if len(rows) < 2:
         yield f"{baseline} is the only optimizer, so there is nothing to compare."
         return
+    scores = headline(study, study.results)
     firsts = ranking[(ranking["rank"] == 1) & (ranking["optimizer"] != rows[0]["optimizer"])].to_dict("records")
     yield " ".join(
         [
-            f"{rows[0]['optimizer']} ranks first of {len(rows)} optimizers{_margin(rows)}.",
+            f"{rows[0]['optimizer']} ranks first of {len(rows)} optimizers{_margin(rows, scores)}.",
             *(f"Under the {row['rule']} tuning rule, {row['optimizer']} does." for row in firsts),
         ]
     )
-    scores = headline(study, study.results)
     tied = scores.loc[scores["optimizer"] == rows[0]["optimizer"], "tied"]
-    if rows[0]["by"] == "held_out":
+    if rows[0]["by"] == "held_out" and len(tied) > 1:
         share = f"{tied.sum()} of {counted(len(tied), 'condition')}"
         yield f"{rows[0]['optimizer']} is best, or tied with the best, in {share}."
     yield budget_in_words(study)
@@ -153,13 +153,16 @@ def _ranking(study: Study) -> Iterator[str]:
             yield _against(row, baseline, own, bears_on_the_paper(study))
 
 
-def _margin(rows: Sequence[Row]) -> str:
-    """A lead is clear if the two intervals do not overlap."""
+def _margin(rows: Sequence[Row], scores: pd.DataFrame) -> str:
+    """A lead is clear if the two intervals do not overlap. In a single condition, the table's ties decide."""
     first, second, *_ = rows
     if first["by"] == "held_out":
         close = [row["optimizer"] for row in rows[1:] if row["mean_rank_low"] <= first["mean_rank_high"]]
         found = f" on held-out data, with a mean rank of {first['mean_rank']:.1f}"
         found += f" over {first['workloads']} workloads" * (first["workloads"] > 1)
+        if scores["condition"].nunique() == 1:
+            tied = set(scores.loc[scores["tied"], "optimizer"])
+            close, found = [row["optimizer"] for row in rows[1:] if row["optimizer"] in tied], " on held-out data"
         names = close if len(close) <= 3 else [*close[:2], f"{len(close) - 2} more"]
         return found + (f", but not clearly ahead of {listed(names)}" if close else "")
     ours, theirs = (row["lost"] + row["failed"] for row in (first, second))

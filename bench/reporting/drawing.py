@@ -17,13 +17,14 @@ from numpy.typing import ArrayLike
 from bench.metrics import Scale
 from bench.reporting.style import INK, MUTED, NOTE, Look, literal
 
-PANEL, COLUMN, LARGE = (3.2, 2.25), (3.25, 2.15), (4.6, 3.4)  # in inches, as are all lengths here
+PANEL, COLUMN, LARGE = (3.2, 2.25), (3.25, 2.35), (4.6, 3.4)  # in inches, as are all lengths here
 LEFT, RIGHT, BOTTOM, TOP = 0.62, 0.12, 0.45, 0.3
 LETTER, LINE = 0.066, 0.17  # about the room that text takes
+CROWDED, SMALLER = 8, 7 / 8  # a narrow legend with more entries has its type scaled by this
 MOST_MARKS = 24  # on a line
 MARGIN, EDGE = 0.04, 0.12  # shares of an axis: around the data, and between the data and a tick for 0 or ∞
 REACH = 0.5  # how far an interval may stretch an axis, as a share of the points' range
-FAR = 20  # how many times its range beyond an axis a line that leaves the frame is followed
+FAR = 1000  # how many times its range beyond an axis a line that leaves the frame is followed
 DECADES = 150  # on either side of 1
 LEADING_DIGITS = {3: (1,), 2: (1, 3), 1.3: (1, 2, 5), 0: (1, 2, 3, 5)}  # of the ticks, by the decades in view
 SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
@@ -97,16 +98,19 @@ class _Legend:
     def __init__(self, panels: Iterable[Axes], width: float) -> None:
         self.letters = int(width / LETTER) - 8
         self.lines = {label: line for axes in panels for line in axes.lines if (label := str(line.get_label()))}
-        widths = [0.45 + LETTER * min(len(label), self.letters) for label in self.lines]
+        self.scale = SMALLER if len(self.lines) > CROWDED and width < LARGE[0] else 1
+        widths = [self.scale * (0.45 + LETTER * min(len(label), self.letters)) for label in self.lines]
         fitting = (n for n in range(len(widths), 1, -1) if sum(map(max, np.array_split(widths, n))) < width - 0.1)
         self.columns = next(fitting, 1)
-        self.height = LINE * math.ceil(len(widths) / self.columns) + 0.05 * bool(widths)
+        self.height = self.scale * LINE * math.ceil(len(widths) / self.columns) + 0.05 * bool(widths)
 
     def place(self, figure: Figure, left: float, top: float, anchor: str = "upper left") -> None:
         if self.lines:
             labels = [literal(label, self.letters) for label in self.lines]
             corner: dict[str, Any] = {"bbox_to_anchor": (left + 0.1, top), "bbox_transform": figure.dpi_scale_trans}
-            figure.legend(list(self.lines.values()), labels, loc=anchor, ncols=self.columns, **corner)
+            figure.legend(
+                list(self.lines.values()), labels, loc=anchor, ncols=self.columns, fontsize=8 * self.scale, **corner
+            )
 
 
 def legend_alone(looks: Mapping[str, Look], width: float) -> Figure:

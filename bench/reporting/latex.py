@@ -86,10 +86,10 @@ def figure_floats(label: str, caption: str, files: Sequence[tuple[str, float]], 
         if len(files) == 1:
             lines = [_graphic(files[0][0], r"width=0.48\textwidth")]
         else:
-            lines = [_graphic(legend, r"width=0.96\textwidth") + r"\par"]
+            lines = [_graphic(legend, r"width=0.9\textwidth") + r"\par"]
             for place, (stem, height) in enumerate(files[start : start + ACROSS * DOWN], 1):
-                cropped = _graphic(stem, rf"width=0.48\textwidth, trim=0 {height:.1f} 0 7, clip")
-                lines.append(cropped + ("%" if place % ACROSS else r"\par"))
+                cropped = _graphic(stem, rf"width=0.45\textwidth, trim=0 {height:.1f} 0 7, clip")
+                lines.append(cropped + (r"\quad" if place % ACROSS else r"\par"))
         words = rf"Figure~\ref{{fig:{label}}}, continued." if start else escaped(caption)
         yield _float("figure" + "*" * (len(files) > 1), lines, words, label + f"-{start}" * bool(start))
 

@@ -155,6 +155,8 @@ def budget_in_words(study: Study) -> str:
     if tuned.empty:
         return "No optimizer finished its tuning."
     least, most = (int(tuned["trials"].agg(end)) for end in ("min", "max"))
+    if not most:
+        return "No optimizer was tuned: each had one given setting."
     how = "of quasi-random search" if study.manifest["protocol"].get("budget") else "on a grid"
     if study.verdict["equal_budgets"]:
         count = counted(most, "trial") if least == most else f"as many trials as the others, from {least} to {most},"
@@ -177,7 +179,8 @@ def _caption(study: Study, cells: Sequence[Cell], by_held_out: bool) -> Iterator
     steps = [f"A trial ran on {counted(len(protocol['tuning_seeds']), 'seed')}"]
     steps += [f"the leading ones on {confirming} more"] * bool(confirming)
     data = "on validation data" if study.verdict["headline"] == "validation" else "in training loss"
-    yield f"{listed(steps)}, and the best {data} was chosen."
+    if len(study.tuning):
+        yield f"{listed(steps)}, and the best {data} was chosen."
     yield (
         "Bold marks the best of a column, and those that a paired t test does not show to be worse (5% level, with "
         "Holm's correction)."

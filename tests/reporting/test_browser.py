@@ -18,6 +18,19 @@ def browser():
 
 
 @pytest.mark.parametrize("width", [1280, 360])
+def test_twelve_optimizers_figures_are_large_and_the_pointer_singles_one_out(browser, twelve, width):
+    page = browser.new_page(viewport={"width": width, "height": 800})
+    page.goto((twelve / "report.html").as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.locator("#table-results tbody tr").count() == 12
+    figure = page.locator("#figure-training-curves-pydoc_gpt svg")
+    assert min(width - 40, 480) <= figure.bounding_box()["width"] <= width
+    figure.locator(".point:has(title:text-is('sophia')) use").last.hover(force=True)
+    opacities = figure.locator(".point").evaluate_all("lines => lines.map(line => getComputedStyle(line).opacity)")
+    assert (opacities.count("1"), len(opacities) > 10) == (1, True)
+
+
+@pytest.mark.parametrize("width", [1280, 360])
 def test_the_page_opens_alone_with_no_error_no_request_and_no_overflow(browser, reported, tmp_path, width):
     address = (tmp_path / "alone.html").as_uri()
     shutil.copy(reported / "report.html", tmp_path / "alone.html")

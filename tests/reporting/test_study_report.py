@@ -104,6 +104,18 @@ def test_only_the_outcome_that_the_paper_bounds_has_a_line_of_equality(reported)
     assert dotted == {"‖∇F‖₁ ratio": 1, "speed-up": 0}
 
 
+def test_points_are_named_and_no_name_covers_another(reported):
+    with styled():
+        ((_, _, figure),) = comparison_charts.against_prediction("predicted", load_study(reported).conditions, "loss")
+        figure.draw_without_rendering()
+    for axes in figure.axes:
+        points = {tuple(x.get_xydata()[0]): x.get_gid().removeprefix(NOTE) for x in axes.lines if x.get_gid()}
+        assert len(axes.texts) >= 3
+        assert all(points[tuple(text.xy)][0] == text.get_text().lstrip("\u200b")[0] for text in axes.texts)
+        boxes = [text.get_window_extent() for text in axes.texts]
+        assert [box.count_overlaps(boxes) for box in boxes] == [1] * len(boxes)
+
+
 def test_defeats_are_drawn_at_the_edges_and_listed(copy):
     copy.diverge(0, 0)
     copy.diverge(1, 1, stable=False)
