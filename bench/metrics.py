@@ -151,6 +151,8 @@ METRICS = [
     Metric("grad/noise_floor", "noise floor of ‖∇F‖₁", detail=FILE),
     Metric("grad/phi_rms", "density of the gradient's root mean square", "φ_rms", DENSITIES, FIGURE),
     Metric("noise/scale", "gradient noise scale, in examples", "noise scale", "Gradient noise scale"),
+    Metric("noise/minibatches", "minibatches behind an estimate of σ", detail=FILE, scale="count"),
+    Metric("noise/error", "relative error of a typical σᵢ", detail=FILE),
     Metric("curvature/lambda_preconditioned", "λ under the preconditioner", "preconditioned λ", CURVATURE),
     Metric("curvature/trace_error", "standard error of the trace", detail=FILE),
     Metric("curvature/examples", "examples behind the curvature", detail=FILE, scale="count"),

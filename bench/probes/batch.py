@@ -102,6 +102,8 @@ def take(batch: Batch, rows: Rows) -> Batch:
 
     def cut(column: Any) -> Any:
         if isinstance(column, Tensor) and column.layout == torch.strided:
+            if isinstance(rows, Tensor) and rows.dim() == 1 and rows.dtype == torch.int64 and column.is_contiguous():
+                return column.index_select(0, rows.to(column.device))  # the same, and several times faster
             return column[rows]
         if isinstance(column, Tensor):
             chosen = torch.arange(size)[rows].reshape(-1).to(column.device)

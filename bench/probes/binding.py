@@ -31,6 +31,8 @@ class Bound:
         ]
         self.home = next(module.parameters()).device
         self.buffers = [name for name, tensor in module.named_buffers() if id(tensor) in names]
+        self._remembered: State | None = None
+        self._is_lent = False
 
     def own(self) -> Tensors:
         """The module's real parameters and buffers. A tied one appears once, and one that has no shape yet does not."""
@@ -43,6 +45,30 @@ class Bound:
     def at(self, tensors: Mapping[str, Tensor], batch: Batch) -> Tensor:
         with self.substituted(tensors):
             return self(batch)
+
+    def state(self) -> State:
+        """Of all that the module and the loss can reach."""
+        return self._remembered or State(model=self.module, loss=self.loss)
+
+    @contextmanager
+    def remembering(self) -> Iterator[None]:
+        """Copy the state once for many uses of `kept`, between which nothing else may change it."""
+        before, self._remembered = self._remembered, self.state()
+        try:
+            yield
+        finally:
+            self._remembered = before
+
+    @contextmanager
+    def kept(self) -> Iterator[State]:
+        """Undo whatever happens to the state. One use within another goes back to its own start."""
+        nested, self._is_lent = self._is_lent, True
+        state = State(model=self.module, loss=self.loss) if nested else self.state()
+        try:
+            yield state
+        finally:
+            self._is_lent = nested
+            state.restore()
 
     @contextmanager
     def substituted(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
@@ -87,8 +113,7 @@ class Bound:
     def has_views(self) -> bool:
         """Whether the model keeps a view of a parameter, which must change with it."""
         parameters = {id(parameter) for parameter in self.module.parameters()}
-        within_reach = State(model=self.module, loss=self.loss).objects
-        return any(isinstance(each, Tensor) and id(each._base) in parameters for each in within_reach)
+        return any(isinstance(each, Tensor) and id(each._base) in parameters for each in self.state().objects)
 
     def takes(self, tensors: Mapping[str, Tensor]) -> bool:
         """Whether these tensors have the types and devices of the module's own."""

@@ -15,8 +15,8 @@ from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_co
 
 from bench import signals
 from bench.errors import InputError
-from bench.probes.batch import joined, map_parts, rows_in, size_of, take
-from bench.probes.isolation import CPU, seed_generators
+from bench.probes.batch import joined, map_parts, rows_in, size_of, take, tensors_of
+from bench.probes.isolation import CPU, own_randomness, seed_generators
 from bench.problem import Batch
 
 Collate = Callable[[list[Any]], Batch]
@@ -196,6 +196,15 @@ class Examples:
     def datasets(self) -> list[Any]:
         """The user's objects that reading an example may change, as by drawing from a generator of their own."""
         return [inner for block in self.blocks if isinstance(block, Items) for inner in datasets_in(block.dataset)]
+
+
+def is_random(read: Callable[[], Batch], device: torch.device = CPU) -> bool:
+    """Whether reading twice gives different tensors."""
+    reads = []
+    for seed in (0, 1):
+        with own_randomness(device, seed):
+            reads.append([tensor.to_dense() for tensor in tensors_of(read())])
+    return not all(a.shape == b.shape and torch.allclose(a, b, 0, 0, True) for a, b in zip(*reads, strict=False))
 
 
 def datasets_in(dataset: Any) -> list[Any]:

@@ -2,19 +2,20 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from bench.errors import InputError
 
 NameFilter = str | Sequence[str] | Callable[[str], bool]
-Vector = Tensor | Sequence[Tensor]  # flat, or one part for each parameter
+Vector = Tensor | Iterable[Tensor]  # flat, or one part for each parameter
 COMPILED = "_orig_mod."  # what torch.compile adds to the names of parameters
-PIECE = 2**20  # entries to compare at once
+PIECE = 2**17  # entries of a long vector to work on at once, on a CPU: what is made of them then stays in its cache
 
 
 @dataclass(frozen=True)
@@ -56,12 +57,28 @@ class Layout:
         return [name for name, is_close in zip(self.shapes, close.tolist(), strict=True) if not is_close]
 
 
+def fresh(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An empty vector. On a CPU it is from NumPy, which asks Linux for large pages: they are much faster to fill."""
+    if device.type != "cpu" or size <= 16 * PIECE:
+        return torch.empty(size, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty(size * dtype.itemsize, np.uint8)).view(dtype)
+
+
+def in_pieces(*vectors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Views of the same part of each flat vector. Fresh memory for a large model's whole vector costs more than
+    the arithmetic on it."""
+    return zip(*(vector.split(PIECE if vector.is_cpu else 128 * PIECE) for vector in vectors), strict=True)
+
+
 def _error_and_size(found: Tensor, expected: Tensor) -> Tensor:
-    """A piece at a time: in float64, a large model's per-example gradients would take gigabytes."""
-    squares = []
-    for own, right in zip(found.flatten().split(PIECE), expected.flatten().split(PIECE), strict=True):
-        squares.append(torch.where(right.isfinite(), torch.stack([own - right, right]), 0).double().square().sum(1))
-    return torch.stack(squares).sum(0).sqrt()
+    pieces = list(in_pieces(found.flatten(), expected.flatten()))
+    if found.is_cpu:  # a GPU would have to wait for the answer
+        norms = torch.stack([part.norm() for own, right in pieces for part in (own - right, right)])
+        norms = norms.double().view(-1, 2).norm(dim=0)
+        if float(norms[1]) > 1e-12 and float(norms.sum()) < math.inf:  # no square has left the range of float32
+            return norms
+    pairs = (torch.where(right.isfinite(), torch.stack([own - right, right]), 0) for own, right in pieces)
+    return torch.stack([pair.double().square().sum(1) for pair in pairs]).sum(0).sqrt()
 
 
 def selected(module: nn.Module, wanted: NameFilter) -> list[str]:

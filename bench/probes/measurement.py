@@ -88,6 +88,7 @@ def measure(
     )
     if noise:
         at.noise = noise
+        at.caveats += noise.caveats
     return Geometry.of(at, [gradient_noise, held_out_scores], further)
 
 

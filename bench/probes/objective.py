@@ -20,7 +20,7 @@ from bench.probes.examples import Block, Examples
 from bench.probes.isolation import in_modes, is_norm, is_norm_or_users, isolated, kept, seed_generators
 from bench.probes.layout import Layout
 from bench.probes.precision import Widened, probing_device
-from bench.probes.traits import Traits
+from bench.probes.traits import PLAIN_KERNELS, Traits
 from bench.problem import Batch, Loss
 
 Watcher = AbstractContextManager[Any]
@@ -63,8 +63,11 @@ class Evaluation:
 
     def gradient(self, create_graph: bool = False) -> Tensor:
         """Flat, in the model's own weights. Call it before leaving `Objective.evaluating`."""
-        parts = gradients(self.loss, list(self.leaves.values()), create_graph, self.plain)
-        return torch.cat([part.reshape(-1) for part in parts])
+        return torch.cat([part.reshape(-1) for part in self.parts(create_graph)])
+
+    def parts(self, create_graph: bool = False) -> list[Tensor]:
+        """The same by parameter, which spares a copy. They may share their memory, and must not be written to."""
+        return gradients(self.loss, list(self.leaves.values()), create_graph, self.plain)
 
 
 @dataclass(frozen=True)
@@ -122,7 +125,7 @@ class Objective:
 
     def in_float64(self) -> Objective:
         wide = replace(self, weights={name: weight.double() for name, weight in self.weights.items()})
-        return wide.at(wide.weights, self.constants).having(widened=True, channels_last=False, threaded=False)
+        return wide.at(wide.weights, self.constants).having(widened=True, **PLAIN_KERNELS)
 
     @cached_property
     def layout(self) -> Layout:
@@ -141,17 +144,27 @@ class Objective:
         """Where the module itself lives."""
         return self.function.home
 
+    @property
+    def pooled_batch(self) -> int:
+        """Examples whose labels share one mean in training."""
+        return self.micro_batch * (1 if self.traits.coupled else self.pooled_passes)
+
     def pull(self, grads: Tensor) -> Tensor:
         return self.basis.pull(grads) if self.basis else grads
 
     @contextmanager
     def isolated(self, stays_training: Callable[[nn.Module], bool] | None = None) -> Iterator[None]:
         """The context in which to read examples and run the model. Whatever either changes is undone at its end."""
+        with nullcontext() if self.trusted else self.function.kept(), self.probing(stays_training):
+            yield
+
+    @contextmanager
+    def probing(self, stays_training: Callable[[nn.Module], bool] | None = None) -> Iterator[None]:
+        """The same, except that changes to the state of the model and the loss remain."""
         module = self.function.module
         with ExitStack() as stack:
-            if not self.trusted:
-                datasets = self.examples.datasets() if self.augmented else None
-                stack.enter_context(kept(model=module, loss=self.function.loss, datasets=datasets))
+            if self.augmented and not self.trusted:
+                stack.enter_context(kept(datasets=self.examples.datasets()))
             stack.enter_context(isolated(module, self.home))
             usual = is_norm_or_users if self.traits.training else is_norm
             stack.enter_context(in_modes(module, stays_training or usual))
@@ -168,6 +181,12 @@ class Objective:
 
     def widening(self) -> Watcher:
         return Widened(self.dtype, self.home, self.device) if self.traits.widened else nullcontext()
+
+    def uncopied(self) -> Tensors | None:
+        """Weights for `holding` that spare its copies, in the modes in which the model was seen to leave them alone."""
+        if self.traits.writes or self.traits.stateful:
+            return None
+        return {name: weight.detach().requires_grad_() for name, weight in self.weights.items()}
 
     @contextmanager
     def holding(self, weights: Tensors | None = None, seed: int = 0) -> Iterator[Tensors]:

@@ -21,8 +21,7 @@ from torch.utils.data import (
 
 from bench.errors import InputError
 from bench.probes.batch import bytes_in, joined, rows_in
-from bench.probes.examination import is_random
-from bench.probes.examples import Block, Collate, Examples, Items, Table, datasets_in
+from bench.probes.examples import Block, Collate, Examples, Items, Table, datasets_in, is_random
 from bench.probes.isolation import CPU, kept, own_randomness
 from bench.problem import Batch
 

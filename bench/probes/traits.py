@@ -11,7 +11,7 @@ import torch
 
 from bench.machine import memory_budget
 from bench.probes.examples import Block
-from bench.probes.fast.kernels import CHANNELS_LAST, Replacing
+from bench.probes.fast.kernels import CHANNELS_LAST, Replacements, Replacing
 from bench.probes.fast.threads import Workers
 from bench.problem import Batch
 
@@ -20,15 +20,17 @@ if TYPE_CHECKING:
 
 SAMPLE = 7  # examples to try a shortcut on: prime, so that no other axis is mistaken for a multiple of the batch
 MOST_IN_A_PASS = 8192  # examples to try it on next, since it may fail only on rare ones
+LARGE = 2**20  # parameters, with which each operation keeps all cores busy, and each copy of the weights costs much
 LANE_BYTES = 2**22  # of activations: with fewer, a lane's time goes to Python, which runs one thread at a time
 SHARED_CHUNKS = 3  # workspaces: cores that share an operation wait less if it is large
+PLAIN_KERNELS = {"channels_last": False, "threaded": False, "products": False}
 
 BY_MINIBATCH = "F is the mean minibatch loss, and σ is the spread of minibatch gradients"
 BATCH_NORM = f"BatchNorm in training mode: {BY_MINIBATCH}"
 COUPLED = f"The loss is not a mean over examples: {BY_MINIBATCH}"
 UNCUT = f"The examples came in batches that cannot be cut: {BY_MINIBATCH}"
 RANDOM = f"The model is random, and has no mode that is not: with one fixed set of draws, {BY_MINIBATCH}"
-UNEVEN = "Examples count unequally: F is the mean over all counted labels, and σ is the spread of minibatch gradients"
+UNEVEN = "Examples count unequally: F is the mean over all counted labels, and σ is an estimate (see noise/error)"
 DROPOUT = "Dropout or other randomness: F is the loss in evaluation mode, and σ leaves that randomness out"
 MODES = "Training mode changes the model's state and its loss: F is the loss in evaluation mode"
 STATEFUL = "Each call changes the model's state and its loss: F is the loss of its next call, and σ leaves that out"
@@ -42,6 +44,11 @@ def workspace(device: torch.device) -> int:
     if device.type != "cuda":
         return 2**24  # sizes affect the rounding, and a CPU's results must not depend on its load
     return min(torch.cuda.get_device_properties(device).total_memory // 64, memory_budget(device) // 8)
+
+
+def most_in_a_trial(objective: Objective) -> int:
+    """Examples in a first trial of the model: 256 up to a million parameters, and 3 from 67 million on."""
+    return max(3, min(256, 256 * LARGE // objective.layout.dimension))
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,7 @@ class Traits:
     recomputes: bool = False  # its backward pass runs layers again
     differentiates: bool = False  # its forward pass takes a gradient, so it cannot run under no_grad
     stateful: bool = False  # it changes its state, which is put back after every chunk
+    writes: bool = True  # it writes to its weights, so that every chunk needs copies of its own
     widened: bool = False  # it casts to a lower precision, or lives on a device without float64
     precise: bool = True  # it bears its loss being taken in float64
     tabular: bool = True  # a batch has one example to a row, and is the same whenever it is read
@@ -71,6 +79,7 @@ class Traits:
     # How it runs fastest on a CPU.
     channels_last: bool = False  # with images in the layout that a CPU prefers
     threaded: bool = False  # with several backward passes at once
+    products: bool = False  # with the matrix products of `bench.probes.fast.matrices`
 
     @property
     def ordinary(self) -> bool:
@@ -85,9 +94,10 @@ class Traits:
         """What only a trial on all examples may show."""
         return {"coupled": self.coupled, "uneven": self.uneven, "direct": self.direct}
 
-    def kernels(self) -> AbstractContextManager[Any]:
-        """The context in which the model runs fastest."""
-        return Replacing(CHANNELS_LAST) if self.channels_last else nullcontext()
+    def kernels(self, products: Replacements | None = None) -> AbstractContextManager[Any]:
+        """The context in which the model runs fastest. `products` are those that suit the caller's kind of pass."""
+        chosen = {**(CHANNELS_LAST if self.channels_last else {}), **(products if products and self.products else {})}
+        return Replacing(chosen) if chosen else nullcontext()
 
     def chunk_size(self, objective: Objective, copies: float = 1) -> int:
         """Examples to run at once, where each needs `copies` times the memory of a gradient."""

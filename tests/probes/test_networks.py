@@ -149,7 +149,7 @@ def test_unused_parameters_move_only_the_later_predictors(device):
 
 
 def test_many_chunks_and_no_kept_graphs_give_the_same_answer(device, monkeypatch):
-    for module in ("traits", "noise", "fast.products"):
+    for module in ("traits", "example_noise", "fast.products"):
         monkeypatch.setattr(f"bench.probes.{module}.workspace", lambda device: 1)
     monkeypatch.setattr("bench.probes.fast.products.CPU_GRAPH_BYTES", 0)
     model, data = case("torch_mlp", "start")

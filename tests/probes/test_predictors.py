@@ -12,6 +12,7 @@ from bench.probes import Geometry
 from bench.probes.curvature import smoothness_findings
 from bench.probes.gradient import Gradient
 from bench.probes.layout import Layout
+from bench.probes.moments import Spread
 from bench.probes.noise import Noise
 from bench.theory import predictors
 
@@ -19,7 +20,7 @@ from bench.theory import predictors
 def geometry_of(grad, sigma, smoothness, shapes=None):
     """With batches of 4, and all 10 examples."""
     objective = SimpleNamespace(batch_size=4, dtype=grad.dtype, injected=None, examples=SimpleNamespace(population=10))
-    findings = Noise(2 * sigma.double(), Gradient(4.0, grad.double(), 10)).findings(objective)
+    findings = Noise(Spread(2 * sigma.double()), Gradient(4.0, grad.double(), 10)).findings(objective)
     findings |= smoothness_findings(smoothness, torch.tensor([1.0, -2.0, 3.0, 0.5]))
     findings |= {"curvature/l1_lower": 24.0, "curvature/lambda_max": 10.0}
     return Geometry(Layout(shapes or {"a": (3,), "b": (1,)}), 4, 10, findings)

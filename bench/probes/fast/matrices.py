@@ -61,14 +61,17 @@ class Linear(Function):
         of_bias = delta.sum(0) if wanted[2] else None
         if torch.is_grad_enabled():
             return delta @ b if wanted[0] else None, delta.T @ a if wanted[1] else None, of_bias
-        return product(delta, b.T) if wanted[0] else None, summed_outer(delta, a) if wanted[1] else None, of_bias
+        # In the layout of b, which is a transposed view where the layer is an `addmm`.
+        of_b = None if not wanted[1] else summed_outer(delta, a) if b.is_contiguous() else summed_outer(a, delta).T
+        return product(delta, b.T) if wanted[0] else None, of_b, of_bias
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`."""
     if not (weight.dim() == 2 and pays(input, weight)) or (bias is not None and bias.shape != weight.shape[:1]):
         return F.linear(input, weight, bias)
-    return Linear.apply(input.flatten(0, -2), weight, bias).view(*input.shape[:-1], len(weight))
+    found = Linear.apply(input.flatten(0, -2), weight, bias)
+    return found if input.dim() == 2 else found.view(*input.shape[:-1], len(weight))
 
 
 def addmm(linear: Callable[..., Tensor], input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Tensor:

@@ -6,9 +6,9 @@ from bench.probes.binding import calls_back
 from bench.probes.examples import Block
 from bench.probes.fast.kernels import CHANNELS_LAST, Replacing
 from bench.probes.objective import Objective
+from bench.probes.traits import LARGE
 
 LEAST_BYTES = 2**23  # of activations: on fewer, the trial costs more than it can save
-LARGE = 2**20  # parameters, with which each operation keeps all cores busy, and reordering the weights costs much
 
 
 def cpu_shortcuts(objective: Objective, block: Block, calls: Collection[str], example_bytes: int) -> tuple[bool, bool]:
