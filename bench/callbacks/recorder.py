@@ -20,6 +20,7 @@ from bench.callbacks.subject import MemberSnapshot, Subject, evaluation_weights
 from bench.errors import InputError
 from bench.probes.geometry import Geometry
 from bench.probes.layout import is_lazy
+from bench.probes.noise import examined_with_noise, gradient_noise
 from bench.probes.saving import finish, optimizer_config
 from bench.probes.snapshot import Snapshot
 from bench.problem import Loss
@@ -139,7 +140,7 @@ class Recorder:
             self.records = self.records or [Record() for _ in range(subject.size)]
             self._claim_out(loop)
             # Nothing is kept until all is measured, so this may be interrupted.
-            readings = [self._read(member, at, due, total) for member, at in self._snapshots(subject, step)]
+            readings = [self._read(member, at, due, total) for member, at in self._snapshots(subject, step, due)]
         saves = {probe.save for probe in self.probes}
         save = "all" in saves or ("none" not in saves and (last or self.seen is None))
         # Training may stop early, at a step that was measured and logged as an ordinary one.
@@ -151,12 +152,13 @@ class Recorder:
             self._log(loop, reading, old, subject.size)
             self._warn(reading.geometry.caveats)
 
-    def _snapshots(self, subject: Subject, step: int) -> Iterator[tuple[int, Snapshot]]:
+    def _snapshots(self, subject: Subject, step: int, due: Sequence[Request]) -> Iterator[tuple[int, Snapshot]]:
         """Of each member that has not diverged. The members share one model, so the first is examined for all."""
         members = [member for member, record in enumerate(self.records) if not record.diverged]
-        first = subject.objective(members[0])
+        first, noise = subject.objective(members[0]), None
         if not first.traits.example_bytes:
-            first = first.examined(self.traits)
+            is_only_pass = self.traits is None and self._wants_only_noise(due)
+            first, noise = examined_with_noise(first) if is_only_pass else (first.examined(self.traits), None)
             self.traits = first.traits.lasting
         counts = [probe.curvature_examples for probe in self.probes if probe.curvature_examples]
         kind: Callable[..., Snapshot] = Snapshot
@@ -175,7 +177,15 @@ class Recorder:
                 partial(subject.optimizer, member),
                 copy.deepcopy(self.records[member].memory),
             )
+            if noise:
+                at.take(noise)
             yield member, at
+
+    def _wants_only_noise(self, due: Sequence[Request]) -> bool:
+        """Of a stranger's module, on all the examples that are held: the pass for σ is then all there is to check."""
+        if self.native or any(probe.further or probe.curvature_examples for probe in self.probes):
+            return False
+        return any(gradient_noise in probe.basic for probe in due)
 
     def _read(self, member: int, at: Snapshot, due: Sequence[Request], total: float) -> Reading:
         ordered = sorted(due, key=lambda probe: probe.order)

@@ -87,8 +87,7 @@ def measure(
         scores=problem.scores,
     )
     if noise:
-        at.noise = noise
-        at.caveats += noise.caveats
+        at.take(noise)
     return Geometry.of(at, [gradient_noise, held_out_scores], further)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from bench.errors import InputError
 from bench.probes.batch import map_tensors
 from bench.probes.criterion import PreciseLoss
 from bench.probes.examples import Examples
+from bench.probes.fast.matrices import PRODUCTS
 from bench.probes.objective import Chunk, Objective
 from bench.probes.traits import BATCH_NORM
 from bench.problem import Scores
@@ -142,14 +143,15 @@ def _terms(objective: Objective, chunk: Chunk, scores: Scores | None) -> Terms:
     found: Mapping[str, Any] = {}
     precise = PreciseLoss(objective.traits.precise)
     if scores:
-        with objective.holding(seed=chunk.seed), objective.widening(), precise:
+        kernels = replace(objective.traits, channels_last=False).kernels(PRODUCTS)  # a score may need the usual layout
+        with objective.holding(seed=chunk.seed), objective.widening(), kernels, precise:
             found = scores(objective.function.module, map_tensors(torch.clone, chunk.batch))
             if not isinstance(found, Mapping) or any(torch.as_tensor(value).numel() != 1 for value in found.values()):
                 raise InputError("scores must return a dict with one number for each name: its mean over the batch.")
             found = {name: _number(value) for name, value in found.items()}  # one may be a weight, which is put back
     if "loss" in found:
         return Terms(dict(found), chunk.size, precise.masses(chunk.rows)[: chunk.size])
-    with objective.evaluating(chunk, objective.traits.kernels()) as result:
+    with objective.evaluating(chunk, objective.traits.kernels(PRODUCTS)) as result:
         return Terms({"loss": _number(result.loss), **found}, chunk.size, result.masses)
 
 

@@ -119,9 +119,13 @@ class Snapshot:
 
     @cached_property
     def noise(self) -> Noise:
-        found = noise_of(self.sample)
-        self.caveats += found.caveats
-        return found
+        return self.take(noise_of(self.sample))
+
+    def take(self, noise: Noise) -> Noise:
+        """Keep σ, which the examination of the model may have found already."""
+        self.noise = noise
+        self.caveats += noise.caveats
+        return noise
 
     @contextmanager
     def products(self) -> Iterator[Hessian]:
