@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from numbers import Real
 from typing import Any
@@ -99,7 +99,7 @@ class Snapshot:
         if split == "train" and self.is_whole and {"noise", "gradient"} & vars(self).keys():
             return {"loss": self.loss}
         with progress.stage(f"{split} loss", len(self._split(split) or self.objective.examples), "examples"):
-            return self._losses(split)
+            return (split == "train" and self._loss_with_the_rest()) or self._losses(split)
 
     @cached_property
     def sample(self) -> Objective:
@@ -152,6 +152,17 @@ class Snapshot:
 
     def _gradient(self) -> Gradient:
         return full_gradient(self.sample)
+
+    def _loss_with_the_rest(self) -> dict[str, float] | None:
+        """F from the examples that σ's sample left out, if it took a good part of them and all count alike."""
+        examples, traits, noise = self.objective.examples, self.objective.traits, vars(self).get("noise")
+        if not noise or noise.caveats or traits.coupled or traits.uneven or len(examples.blocks) > 1:
+            return None
+        if not 0.25 <= (share := len(self.sample.examples) / len(examples)) < 1:
+            return None
+        rest = replace(examples, blocks=(examples.shuffled().blocks[0][len(self.sample.examples) :],))
+        found = means_over(self.objective.on(rest), None, None)
+        return {"loss": share * noise.gradient.loss + (1 - share) * found.values["loss"]} if found.even else None
 
     def _losses(self, split: str) -> dict[str, float]:
         return self._means(split).values

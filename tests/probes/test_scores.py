@@ -7,7 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from bench.probes import loss_by_frequency, measure
+from bench.probes import Snapshot, loss_by_frequency, measure
+from bench.probes.examples import Examples
+from bench.probes.objective import Objective
+from bench.probes.scores import means_over
 from bench.problem import Problem
 from bench.state import State
 from tests.probes.oracles import cross_entropy
@@ -102,3 +105,25 @@ def test_a_contrastive_loss_has_no_loss_by_frequency_and_keeps_its_gradient():
     geometry = measure(problem, batch_size=8, curvature=False, extra=[loss_by_frequency])
     assert geometry.grad is not None
     assert "none by frequency" in geometry.caveats[-1]
+
+
+@pytest.mark.parametrize("ignored", [False, True])
+def test_the_loss_is_exact_where_sigma_took_a_part_of_the_examples(ignored, monkeypatch):
+    model, inputs, targets = nn.Linear(3, 4), torch.randn(40, 3), torch.randint(4, (40, 2))
+    targets[::3, 1] = -100 if ignored else 0
+    seen = []
+
+    def counting(objective, *others):
+        seen.append(len(objective.examples))
+        return means_over(objective, *others)
+
+    monkeypatch.setattr("bench.probes.snapshot.means_over", counting)
+
+    def loss(model, batch):
+        return F.cross_entropy(model(batch[0]).repeat_interleave(2, 0), batch[1].flatten())
+
+    expected = loss(model, (inputs, targets)).item()
+    at = Snapshot(Objective.of(model, loss, Examples.of((inputs, targets)), 4).examined(), examples=16)
+    assert at.noise.gradient.loss != pytest.approx(expected, rel=1e-4)
+    assert at.losses()["loss"] == pytest.approx(expected, rel=1e-6)
+    assert seen == [40 if ignored else 24]
