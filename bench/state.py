@@ -109,6 +109,14 @@ class State:
         """The paths of what has changed since, or may have."""
         return [place.change for place in self.places if place.changed] + self.iterators
 
+    def only_gained_text(self) -> bool:
+        """Whether each change has put a string in the place of None."""
+        changed = [(place.read(), place.held) for place in self.places if place.changed]
+        if self.iterators or any(len(now) != len(held) for now, held in changed):
+            return False
+        pairs = (pair for both in changed for pair in zip(*both, strict=True))
+        return all(_identical(now, held) or (held is None and type(now) is str) for now, held in pairs)
+
     def restore(self) -> None:
         """Undo every change but those of `hidden`. An iterator is replaced by a copy from before."""
         fresh = {number: copy.copy(spare) for number, spare in self._spares.items()}

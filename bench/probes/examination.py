@@ -124,9 +124,11 @@ def _trial(objective: Objective, block: Block, widening: Widened | None = None) 
                 wrote = wrote or not all(equal(leaf.detach(), objective.weights[name]) for name, leaf in leaves.items())
             drew_privately = private.changes()
         gradient = Gradient(float(result.loss.detach()), added(None, parts, 1, objective.dtype), chunk.size)
-        return Trial(
-            gradient, *map(bool, (drew, drew_privately, state.changes(), wrote, state.hidden, reached & measured))
-        )
+        if (changed := bool(state.changes())) and state.only_gained_text():
+            # Hugging Face's classifiers name their kind of loss at the first call. That need not be undone each time.
+            again = _trial(objective, block, widening)
+            changed = again.changed or not _same(objective, again.gradient, gradient)
+        return Trial(gradient, *map(bool, (drew, drew_privately, changed, wrote, state.hidden, reached & measured)))
 
 
 def _checked_on_a_batch(tried: Objective, block: Block, copies: Gradient) -> Objective:

@@ -138,3 +138,28 @@ def test_float32_adapters_on_a_frozen_half_precision_base_are_measured_under_ddp
     geometry = measure(model, cross_entropy, data, 4, curvature=False)
     assert_noise(geometry, example_gradients(model, cross_entropy, data))
     assert model.base.weight.dtype == torch.bfloat16
+
+
+class Naming(nn.Linear):
+    """Its first call sets a name. Only with `scale` other than 1 does the name change the loss."""
+
+    def __init__(self, scale):
+        super().__init__(3, 2)
+        self.kind, self.scale = None, scale
+
+    def forward(self, x):
+        scale, self.kind = self.scale if self.kind else 1, "classes"
+        return scale * super().forward(x)
+
+
+@pytest.mark.parametrize("scale", [1, 2])
+def test_a_name_that_the_first_call_sets_is_state_only_if_it_matters(scale):
+    model, data = Naming(scale), (torch.randn(12, 3), torch.randint(2, (12,)))
+    plain = nn.Linear(3, 2)
+    plain.load_state_dict(model.state_dict())
+    geometry = measure(
+        model, cross_entropy, data, 4, curvature=False, extra=[lambda at: {"kept": at.objective.traits.stateful}]
+    )
+    assert geometry.metrics()["kept"] == (scale != 1)
+    assert_noise(geometry, example_gradients(plain, cross_entropy, data))
+    assert model.kind is None
