@@ -65,7 +65,8 @@ def means_over(objective: Objective, held_out: Examples | None, scores: Scores |
     for way in ways:
         evaluating, precise, doubles = way
         try:
-            return _means(objective.having(precise=precise, doubles=doubles), scores, held_out=evaluating)
+            tried = objective.having(precise=precise, doubles=doubles, products=precise and found.products)
+            return _means(tried, scores, held_out=evaluating)
         except Exception as error:
             failures[way] = error
     raise failures[modes[0], False, found.doubles]  # with nothing of ours in the way
