@@ -239,9 +239,8 @@ class Cohort(Trainee):
         with workers.narrowed():
             batches = {step: self._batch(step, slice(None)) for step in steps if self.shared}
             ahead = {step: (self._prepared(batch), self._draw(step)) for step, batch in batches.items()}
-            if (
-                self._threaded and groups and "_steppers" not in vars(self)
-            ):  # trace and compile before the threads start
+            # Trace and compile before the threads start.
+            if self._threaded and groups and "_steppers" not in vars(self):
                 work(groups.pop())
         with self.update.in_threads() if workers.count > 1 else nullcontext(), workers.map(work, groups) as results:
             list(results)
