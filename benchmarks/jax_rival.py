@@ -74,7 +74,9 @@ def jax_timer(setting: Setting, task: Task, name: str, members: int) -> tuple[Ca
 
     def train(state: Any, data: Any, rates: Any, indices: Any) -> Any:
         def step(state: Any, rows: Any) -> tuple[Any, None]:
-            return jax.vmap(update, (0, 0, 0, None, None))(*state, rates, data[0][rows], data[1][rows]), None
+            return jax.vmap(update, (0, 0, 0, None, None))(
+                state[0], state[1], rates, data[0][rows], data[1][rows]
+            ), None
 
         return jax.lax.scan(step, state, indices)[0]
 

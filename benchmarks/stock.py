@@ -56,7 +56,7 @@ class Stock(LightningModule):
     def __init__(self, model: nn.Module, setup: Setup | None = None) -> None:
         super().__init__()
         self.chosen = setup or Setup()
-        self.model = model.to(memory_format=torch.channels_last) if self.chosen.channels_last else model  # type: ignore[call-overload]
+        self.model = model.to(memory_format=torch.channels_last) if self.chosen.channels_last else model
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         return mean_loss(self.model, batch)

@@ -76,7 +76,7 @@ def _race(setting: Setting, works: Sequence[Work], crowd: Crowd | None) -> Itera
         flops = flops_of_step(task)
         rivals[LIMIT] = lambda: flops / flops_per_second(setting)
     ours = {work: _cohort_timer(setting, work, 8 if heavy else 64) for work in works}
-    timers: dict[Work | str, Timer] = {work: timer for work, (timer, _) in ours.items()} | rivals  # type: ignore[assignment]
+    timers: dict[Work | str, Timer] = {work: timer for work, (timer, _) in ours.items()} | rivals
     rounds = [{name: timer() for name, timer in timers.items()} for _ in range(ROUNDS)]
     seconds = {name: (min if name == LIMIT else median)(each[name] for each in rounds) for name in timers}
     if headline:

@@ -195,7 +195,8 @@ class Cohort(Trainee):
         with _as_a_shortcut():
             self._load_block(step)
             weights, batch = self._weights(points, group), self._batch(step, group)
-            return *self._program(weights, written, batch, drawn=self._draw(step)), written
+            losses, grads = self._program(weights, written, batch, drawn=self._draw(step))
+            return losses, grads, written
 
     def _update(self, route: Route) -> Update:
         # Under a rotation or injected noise, even a parameter that the loss does not reach has a gradient.

@@ -23,6 +23,8 @@ LEAST_ENTRIES = 2**16  # of a tensor: with fewer, further calls cost more than t
 LEAST_LOGITS = 2**10  # the same for a log-softmax
 LONGEST_SEQUENCE = 64  # beyond it fused attention is as fast, and takes less memory
 
+Operations = dict[Any, Callable[..., Any]]
+
 
 def layers(backend: Backend) -> Replacements:
     """The replacements of torch's functions, outside `vmap`. Autograd derives their backward pass."""
@@ -30,7 +32,7 @@ def layers(backend: Backend) -> Replacements:
     return found | ({F.scaled_dot_product_attention: attention} if backend.rewritten else {})
 
 
-def operations(backend: Backend) -> dict[Any, Callable[..., Any]]:
+def operations(backend: Backend) -> Operations:
     """The replacements of ATen's operations, in the forward and the backward pass."""
     return (ANY_CPU if backend.rewritten else {}) | (ONEDNN if backend.onednn else {})
 
@@ -126,8 +128,8 @@ def _is_large(images: Tensor) -> bool:
     return is_channels_last(images) and images.dtype == torch.float32 and images.numel() >= LEAST_ENTRIES
 
 
-ONEDNN = {aten.mm.default: product, aten.addmm.default: biased_product}
-ANY_CPU = {
+ONEDNN: Operations = {aten.mm.default: product, aten.addmm.default: biased_product}
+ANY_CPU: Operations = {
     aten.convolution_backward.default: convolution_gradients,
     aten.avg_pool2d.default: average_pool,
     aten.upsample_nearest2d.default: doubled_pixels,
