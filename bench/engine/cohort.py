@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -296,7 +296,10 @@ class Cohort(Trainee):
     @cached_property
     def _program(self) -> Program | Untraced:
         """The losses and gradients of a group, from its weights, its constants and its batch."""
-        function = partial(self.stepping.gradients, backend=self.backend, shared=self.shared)
+
+        def function(weights: Tensor, constants: Tensors, batch: Batch) -> tuple[Tensor, Tensor]:
+            return self.stepping.gradients(weights, constants, batch, self.backend, self.shared)
+
         if not self.backend.traced:
             return Untraced(function)
         group, key = self._groups()[0], ("gradients", self.shared, self.backend, self._threaded, bool(self.each_step))
