@@ -18,6 +18,7 @@ from bench.callbacks.subject import Subject
 from bench.engine.basis import stacked
 from bench.engine.batches import BLOCK, Stream
 from bench.engine.each_step import EachStep
+from bench.engine.foreign_update import SeparateUpdate, StackedUpdate
 from bench.engine.functional import Functional, rows
 from bench.engine.optimizers import rule_of
 from bench.engine.population import Population
@@ -28,7 +29,7 @@ from bench.engine.rule_update import RuleUpdate
 from bench.engine.task import Task, Trainee
 from bench.engine.tracing import Part, Program, Programs, Untraced, capture
 from bench.engine.trial import Habits, habits_of, require_same_step
-from bench.engine.update import Members, SeparateUpdate, StackedUpdate, Update
+from bench.engine.update import Members, Update
 from bench.errors import InputError
 from bench.probes.binding import Tensors
 from bench.probes.fast.threads import Workers
@@ -56,6 +57,7 @@ class Cohort(Trainee):
         route: Route,
         programs: Programs | None = None,
         habits: Habits | None = None,
+        on_trial: bool = False,
     ) -> None:
         super().__init__((first := members[0][0]).total_steps)
         self.tasks, self.recipes = [task for task, _ in members], [recipe for _, recipe in members]
@@ -73,7 +75,7 @@ class Cohort(Trainee):
             self.points = _aligned(self.points)
         own = [task.constants() for task in self.tasks]
         self.constants = {name: torch.stack([each[name].detach() for each in own]) for name in own[0]}
-        self.update = self._update(route)
+        self.update = self._update(route, on_trial)
         # A block of steps' draws and schedule factors lies on the device.
         self.block: int | None = None
         self.draws = self._draws(0).to(self.points.device)
@@ -198,10 +200,11 @@ class Cohort(Trainee):
             losses, grads = self._program(weights, written, batch, drawn=self._draw(step))
             return losses, grads, written
 
-    def _update(self, route: Route) -> Update:
+    def _update(self, route: Route, on_trial: bool) -> Update:
         # Under a rotation or injected noise, even a parameter that the loss does not reach has a gradient.
         mixed = self.first.noise or (self.first.basis is not None and not self.first.basis.diagonal)
-        members = Members(self.tasks, self.recipes, self.points, frozenset() if mixed else self.habits.unused)
+        unused = frozenset() if mixed else self.habits.unused
+        members = Members(self.tasks, self.recipes, self.points, unused, route.flat, on_trial)
         if rule_of(self.first.optim):
             return RuleUpdate(members, self.backend, self.programs)
         return StackedUpdate(members) if route.stacked else SeparateUpdate(members, route.turns)

@@ -146,12 +146,14 @@ def _only_if_needed(closure: Closure, loss: Tensor, optimizer: Optimizer) -> Clo
     def gradients() -> list[Any]:
         return [grad if (grad := p.grad) is None else (id(grad), grad._version) for p in parameters]
 
-    unused, weights, grads = [loss], flattened(parameters), gradients()
+    with torch._C.DisableTorchFunction():  # a mode that watches the optimizer must not take our calls for its
+        unused, weights, grads = [loss], flattened(parameters), gradients()
 
     def again() -> Tensor:
         known = unused.pop() if unused else None
-        if known is not None and gradients() == grads and _same(flattened(parameters), weights):
-            return known
+        with torch._C.DisableTorchFunction():
+            if known is not None and gradients() == grads and _same(flattened(parameters), weights):
+                return known
         with torch.enable_grad():
             return closure()
 

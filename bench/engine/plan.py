@@ -12,6 +12,7 @@ from bench.config.identity import identity, provenance, settings_key
 from bench.config.settings import Machine, Settings, digest
 from bench.engine.assembly import build_task, workload_of
 from bench.engine.cohort import Cohort
+from bench.engine.elementwise import may_be_flat
 from bench.engine.optimizers import rule_of
 from bench.engine.recipe import Recipe, differing_keys, with_keys
 from bench.engine.route import NEEDS_GRAPH, Backend, Route, ShortcutError
@@ -29,6 +30,7 @@ from bench.results.run_folder import RunFolder
 MOST_MEMBERS = 128
 LARGE_BYTES = 2**24  # of weights, which each member of a cohort holds and saves for itself
 TRIAL_STEPS = 2
+FLAT_MEMBERS = 3  # with fewer, a flat vector saves less time than its witness takes
 CPU_VMAP_BYTES = 2**20  # of one member's tensors: beyond it, a CPU's time goes to arithmetic and not to dispatch
 COMPILE_SECONDS = 30.0  # on a GPU, compiling takes about 15 s and halves a step; on a CPU it may as well slow it
 BYTES_PER_SECOND = 1.5e11  # of activations on a GPU, uncompiled: a rough guide to the time of a step
@@ -117,27 +119,27 @@ def choose_route(runs: Sequence[Settings], machine: Machine, device: torch.devic
             cohorts = -(-len(group) // _most_members(task, device))
             group = group[: -(-len(group) // cohorts)]  # cohorts of equal size
             backend = _fastest_backend(task, habits, len(group), machine)
-            route = _after_trial(group, Route(backend, stacked=backend.vectorised), device)
+            flat = len(group) >= FLAT_MEMBERS and not rule_of(first.optim) and may_be_flat(task, habits.unused)
+            route = _after_trial(group, Route(backend, stacked=backend.vectorised, flat=flat), device)
             if route.backend:  # otherwise the model may keep a part of its random start outside its tensors
                 break
     return group, route
 
 
-def build_cohort(runs: Sequence[Settings], route: Route, device: torch.device) -> Cohort:
+def build_cohort(runs: Sequence[Settings], route: Route, device: torch.device, on_trial: bool = False) -> Cohort:
     tasks = {seed: build_task(replace(runs[0], seed=seed), device) for seed in dict.fromkeys(run.seed for run in runs)}
     known = _known(runs[0], device)
     members = [(tasks[run.seed], Recipe.of(run)) for run in runs]
-    return Cohort(members, route, known.programs, known.habits(tasks[runs[0].seed]))
+    return Cohort(members, route, known.programs, known.habits(tasks[runs[0].seed]), on_trial)
 
 
 def _after_trial(runs: Sequence[Settings], route: Route, device: torch.device) -> Route:
     """On fresh builds: a member against plain PyTorch, a few steps, and then one member of each seed."""
     while route.backend:
         try:
-            cohort = build_cohort(runs, route, device)
+            cohort = build_cohort(runs, route, device, on_trial=True)
             state = cohort.state()
             try:
-                cohort.update.on_trial = True
                 cohort.verify([0])
                 cohort.advance(TRIAL_STEPS)
                 cohort.verify([cohort.tasks.index(task) for task in dict.fromkeys(cohort.tasks)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-Shortcut = Literal["backend", "model", "stacking", "threads", "optimizer", "graph"]
+Shortcut = Literal["backend", "model", "stacking", "flat", "threads", "optimizer", "graph"]
 NEEDS_GRAPH = "the optimizer differentiates the gradient"
 
 
@@ -50,12 +50,15 @@ class Route:
     keeps_graph: bool = False  # the optimizer differentiates the gradient
     why: tuple[str, ...] = ()  # what ruled out a faster route
     turns: bool = False  # members in different threads do not run their optimizers at the same time
+    flat: bool = False  # the optimizer is given all parameters as one vector
 
     def without(self, failure: ShortcutError) -> Route:
         """The fastest route that avoids the failed shortcut."""
         route = replace(self, why=(*self.why, str(failure)))
         if failure.shortcut == "stacking":
             return replace(route, stacked=False)
+        if failure.shortcut == "flat":
+            return replace(route, flat=False)
         if failure.shortcut == "threads":
             return replace(route, turns=True)
         if failure.shortcut == "backend" and self.backend and (plainer := self.backend.plainer()):
@@ -69,8 +72,8 @@ class Route:
     @classmethod
     def recorded(cls, plan: dict[str, Any]) -> Route:
         backend = plan["backend"] and Backend(**plan["backend"])
-        why, turns = tuple(plan.get("why", ())), plan.get("turns", True)
-        return cls(backend, plan.get("stacked", False), plan.get("keeps_graph", False), why, turns)
+        why, turns, flat = tuple(plan.get("why", ())), plan.get("turns", True), plan.get("flat", False)
+        return cls(backend, plan.get("stacked", False), plan.get("keeps_graph", False), why, turns, flat)
 
     def summary(self, rule: bool) -> dict[str, Any]:
         """Its part of summary.json. `rule` says whether the optimizer is one of our rules."""

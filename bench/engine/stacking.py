@@ -32,7 +32,7 @@ SCALED: dict[str, Callable[..., tuple[str, Tensor, Tensor]]] = {
 }
 ELEMENTWISE = ("addcmul", "addcdiv", "lerp", "clamp", "clamp_min", "clamp_max")  # vmap loops over these, or splits them
 ARITHMETIC = frozenset([*SCALED, *ELEMENTWISE, "mul", "div"])
-ROOT_SIZE = 2**14  # numbers, from which `_root` pays
+ROOT_SIZE = 2**14  # numbers, from which `root` takes its detour
 
 
 def batched(tensor: Tensor, axis: int = 0) -> Tensor:
@@ -176,8 +176,8 @@ class _OnBatchedTensors(TorchFunctionMode):
         if (out := kwargs.pop("out", None)) is not None:
             return out.copy_(self._call(func, name, args, kwargs))
         stem, first = name.removesuffix("_"), args[0] if args else None
-        if stem == "sqrt" and isinstance(first, Tensor) and (root := _root(first, name != stem)) is not None:
-            return root
+        if stem == "sqrt" and isinstance(first, Tensor):
+            return root(first, in_place=name != stem)
         if stem not in ARITHMETIC or not isinstance(first, Tensor):
             return func(*args, **kwargs)
         if first.dtype == torch.float32 and first.dim():  # or vmap would convert every number to float64 and back
@@ -209,10 +209,10 @@ def _narrow(value: Any) -> Any:
     return value.float() if stands_in else value
 
 
-def _root(tensor: Tensor, in_place: bool) -> Tensor | None:
-    """1 / (1 / √x), where that is faster: a CPU's `sqrt` takes 8 to 30 times as long on zeros and on tiny numbers."""
+def root(tensor: Tensor, in_place: bool) -> Tensor:
+    """√x, as 1 / (1 / √x) where that is faster: MKL's `sqrt` is 8 to 30 times slower on zeros and denormals."""
     if not (tensor.is_cpu and tensor.dtype == torch.float32 and underlying(tensor).numel() >= ROOT_SIZE):
-        return None
+        return tensor.sqrt_() if in_place else tensor.sqrt()
     return (tensor.rsqrt_() if in_place else tensor.rsqrt()).reciprocal_()
 
 

@@ -3,6 +3,7 @@
 BENCH_ALL_OPTIMIZERS=1 runs every one of torch.optim, pytorch_optimizer, prodigyopt and schedulefree.
 """
 
+import contextlib
 import importlib
 import inspect
 import os
@@ -216,6 +217,55 @@ def test_members_in_threads_take_turns_only_if_their_optimizer_draws(sweep, sett
         torch.testing.assert_close(run.weights, expected, rtol=0, atol=1e-12)
 
 
+class Uneven(torch.optim.Optimizer):
+    """SGD that later treats its parameters in a way that one flat vector would spoil, if its step size is large."""
+
+    def __init__(self, params, lr, then):
+        super().__init__(params, {"lr": lr})
+        self.then, self.count = then, 0
+
+    @torch.no_grad()
+    def step(self):
+        self.count, lr = self.count + 1, self.param_groups[0]["lr"]
+        late = self.count > 30 and self.then
+        for index, p in enumerate(self.param_groups[0]["params"]):
+            p -= lr * p.grad
+            if late == "first" and not index:  # the bounds bind only after large steps
+                p.clamp_(-0.6, 0.6)
+            if late == "bounds":
+                p.clamp_(-0.6 - index, 0.6 + index)
+            if late == "norm" and lr > 0.1:
+                p /= p.norm()
+            if late == "shape" and lr > 0.1:
+                with contextlib.suppress(Exception):
+                    p *= 0.9 ** p.dim()
+
+
+@pytest.mark.parametrize(
+    ("then", "vmap"), [("nothing", True), ("first", True), *((then, False) for then in ("bounds", "norm", "shape"))]
+)
+def test_only_an_elementwise_optimizer_keeps_one_flat_vector(sweep, settings_of, monkeypatch, then, vmap):
+    monkeypatch.setattr(plan, "CPU_VMAP_BYTES", 2**20 * vmap)
+    words, rates = f"{WORDS} optim._target_={__name__}.Uneven +optim.then={then}", (0.0001, 0.0002, 1.0)
+    for run, lr in zip(sweep(words, rates), rates, strict=True):
+        assert (run.plan["flat"], len(run.plan["why"])) == (then == "nothing", then != "nothing")
+        expected = alone(replace(settings_of(words), lr=lr), lambda *given, lr: Uneven(*given, lr, then))
+        torch.testing.assert_close(run.weights, expected, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("vmap", [True, False])
+def test_a_flat_optimizer_is_saved_and_probed_as_an_ordinary_one(sweep, monkeypatch, vmap):
+    monkeypatch.setattr(plan, "CPU_VMAP_BYTES", 2**20 * vmap)
+    words = f"{WORDS} optim._target_=torch.optim.AdamW +optim.foreach={not vmap} probes.preconditioned=true steps=8"
+    flat, (ordinary,) = sweep(words, (0.01, 0.02, 0.03))[-1], sweep(words, [0.03])
+    assert (flat.plan["flat"], flat.plan["why"], ordinary.plan["flat"]) == (True, [], False)
+    (saved,), (expected,) = flat.checkpoint["optimizers"], ordinary.checkpoint["optimizers"]
+    assert saved["param_groups"] == expected["param_groups"]
+    torch.testing.assert_close(saved["state"], expected["state"], rtol=0, atol=1e-12)
+    assert any("precondition" in key for key in ordinary.rows[-1])
+    assert flat.rows[-1] == pytest.approx(ordinary.rows[-1], rel=1e-6)
+
+
 def split(named, lr, leave=None):
     """Matrices to one optimizer, and the rest to another."""
     named = [(name, p) for name, p in named if name != leave]
@@ -330,7 +380,7 @@ def test_a_dry_run_times_the_route_that_the_optimizer_will_take(settings_of, mon
     monkeypatch.setattr(estimate, "Speed", lambda *_: None)
     monkeypatch.setattr(estimate, "build_cohort", lambda *given: timed.append(given[1]) or plan.build_cohort(*given))
     estimate._speed(settings_of(f"{WORDS} optim._target_={__name__}.Late optim.lr=0.1"), 3, Machine(), CPU, 1)
-    assert [route.stacked for route in timed] == [True, False]
+    assert [(route.flat, route.stacked) for route in timed] == [(True, True), (False, True), (False, False)]
 
 
 class Shaking(torch.optim.SGD):

@@ -70,6 +70,9 @@ def interrupt(monkeypatch):
                 "schedulefree.AdamWScheduleFree": "basis=rotated",
             }.items()
         ),
+        # On one flat vector: stacked, and one for each member of a larger model.
+        "-m optim=custom optim._target_=schedulefree.AdamWScheduleFree optim.lr=0.01,0.02,0.03 probes=off",
+        "-m optim=custom optim._target_=torch.optim.NAdam optim.lr=1e-3,2e-3,3e-3 probes=off model.hidden=[9000]",
         "optim=custom optim._target_=torch.optim.LBFGS +optim.max_iter=2 optim.lr=0.01 probes=off",
         "optim=custom optim._target_=pytorch_optimizer.AdaHessian optim.lr=0.01 probes=off basis=spiked",
     ],
