@@ -119,10 +119,11 @@ class Witnesses:
 
     def _compare(self, found: Tensor, expected: Tensor, before: Tensor) -> None:
         """Rounding may flip the sign of a number near 0, and so a few coordinates of a step such as Lion's."""
-        rounding, step = torch.finfo(found.dtype).eps, (expected - before).abs_()
-        allowed = step.add_(step.mean()).mul_(max(1e3 * rounding, 1e-6)).add_(before.abs(), alpha=4 * rounding)
-        if ((errors := (found - expected).abs_()) - allowed).amax() <= 0:
+        rounding, step, errors = torch.finfo(found.dtype).eps, (expected - before).abs_(), (found - expected).abs_()
+        usual, share = step.mean(), max(1e3 * rounding, 1e-6)
+        if errors.amax() <= usual * share:  # the least that any coordinate is allowed
             return
+        allowed = step.add_(usual).mul_(share).add_(before.abs(), alpha=4 * rounding)
         for part in (
             (errors <= allowed)
             .logical_not_()

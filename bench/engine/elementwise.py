@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 # What says nothing of a tensor's shape or values:
 BLIND = {"data", "grad", "grad_fn", "requires_grad", "retains_grad", "dtype", "device", "layout", "detach"}
+BLIND |= {"_set_grad_enabled"}
 BLIND |= {f"is_{what}" for what in ("leaf", "sparse", "complex", "floating_point", "cpu", "cuda", "meta")}
 # What acts on each coordinate, though torch does not tag it as pointwise:
 POINTWISE = {"copy", "zero", "fill", "to", "float", "double", "contiguous", "type_as", "rdiv", "rpow", "ipow", "invert"}
@@ -53,16 +54,14 @@ class Elementwise(TorchFunctionMode):
             name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
         if name in BLIND:
             return func(*args, **kwargs)
-        given = [*args, *kwargs.values()]
-        if name.startswith("_foreach_"):
-            calls = [[v[i] if isinstance(v, (list, tuple)) else v for v in given] for i in range(len(args[0]))]
-        else:
-            calls = [tree_leaves(given) if any(isinstance(v, (list, tuple)) for v in given) else given]
-        with torch._C.DisableTorchFunction():
-            for values in calls:
-                if shapes := {value.shape for value in values if isinstance(value, Tensor) and value.dim()}:
-                    self._note(name, shapes, values)
-        if name in ("sqrt", "sqrt_") and not (self.dimension or kwargs):
+        if not _is_pointwise(name) or (name == "where" and len(args) + len(kwargs) == 1):
+            for value in (*args, *kwargs.values()):
+                if _size(value) is not None or (type(value) not in ATOMS and _holds_coordinates(value)):
+                    self.refused = name
+                    raise ShortcutError("flat", name)
+        elif self.dimension:
+            self._count(name, [*args, *kwargs.values()])
+        elif name in ("sqrt", "sqrt_") and not kwargs:
             return stacking.root(args[0], in_place=name == "sqrt_")
         return func(*args, **kwargs)
 
@@ -73,12 +72,14 @@ class Elementwise(TorchFunctionMode):
         if not kind and self.dimension and any(count % self.dimension for count in self.counts.values()):
             raise ShortcutError("flat", "the optimizer does not treat all parameters alike")
 
-    def _note(self, name: str, shapes: set[torch.Size], values: Sequence[Any]) -> None:
-        if len(shapes) > 1 or not _is_pointwise(name) or (name == "where" and len(values) == 1):
-            self.refused = name
-            raise ShortcutError("flat", name)
-        if self.dimension:  # a NaN does not equal itself, but its text does
-            self.counts[name, repr([value for value in values if type(value) in ATOMS])] += shapes.pop().numel()
+    def _count(self, name: str, values: Sequence[Any]) -> None:
+        if name.startswith("_foreach_"):
+            for index in range(len(values[0])):
+                self._count(name[1:], [value[index] if isinstance(value, (list, tuple)) else value for value in values])
+        elif sizes := {*map(_size, values)} - {None}:
+            self.refused = name if len(sizes) > 1 else self.refused  # it broadcasts
+            numbers = repr([value for value in values if type(value) in ATOMS])  # a NaN does not equal itself
+            self.counts[name, numbers] += sizes.pop() or 0
 
 
 def may_be_flat(task: Task, unused: Collection[str]) -> bool:
@@ -111,6 +112,15 @@ def require_plain_state(optimizers: Sequence[Optimizer]) -> None:
     tensors = (value for value in State(optimizers=optimizers).objects if isinstance(value, Tensor))
     if any(tensor.dim() and id(tensor) not in known for tensor in tensors):
         raise ShortcutError("flat", "the optimizer keeps tensors outside its state")
+
+
+def _size(value: Any) -> int | None:
+    """None for all but tensors with an axis."""
+    return value.numel() if isinstance(value, Tensor) and value.dim() else None
+
+
+def _holds_coordinates(value: Any) -> bool:
+    return isinstance(value, (list, tuple, dict)) and any(_size(leaf) is not None for leaf in tree_leaves(value))
 
 
 @cache

@@ -9,7 +9,6 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors
@@ -147,12 +146,12 @@ def _only_if_needed(closure: Closure, loss: Tensor, optimizer: Optimizer) -> Clo
         return [grad if (grad := p.grad) is None else (id(grad), grad._version) for p in parameters]
 
     with torch._C.DisableTorchFunction():  # a mode that watches the optimizer must not take our calls for its
-        unused, weights, grads = [loss], flattened(parameters), gradients()
+        unused, unmoved, grads = [loss], _watched(parameters), gradients()
 
     def again() -> Tensor:
         known = unused.pop() if unused else None
         with torch._C.DisableTorchFunction():
-            if known is not None and gradients() == grads and _same(flattened(parameters), weights):
+            if known is not None and gradients() == grads and unmoved():
                 return known
         with torch.enable_grad():
             return closure()
@@ -160,7 +159,17 @@ def _only_if_needed(closure: Closure, loss: Tensor, optimizer: Optimizer) -> Clo
     return again
 
 
-def _same(first: Tensor, second: Tensor) -> bool:
-    quick = first.is_cpu and first.dtype in (torch.float32, torch.float64)  # NumPy compares four times as fast
-    same = np.array_equal(first.numpy(), second.numpy()) if quick else torch.equal(first, second)
-    return same or torch.equal(first.nan_to_num(), second.nan_to_num())
+def _watched(parameters: Sequence[Tensor]) -> Callable[[], bool]:
+    """A function that says whether these still have their present values."""
+
+    def memories() -> list[Any]:
+        return [p.data.numpy().data for p in parameters]
+
+    if all(p.is_cpu and p.dtype in (torch.float32, torch.float64) for p in parameters):
+        # Bytes compare several times as fast as tensors, and without handing over the interpreter's lock.
+        copies = [bytearray(memory) for memory in memories()]
+        return lambda: all(
+            copy == (now if now.c_contiguous else bytes(now)) for copy, now in zip(copies, memories(), strict=True)
+        )
+    before = flattened(parameters).nan_to_num_()
+    return lambda: torch.equal(flattened(parameters).nan_to_num_(), before)
