@@ -19,7 +19,7 @@ from bench.engine import stacking
 from bench.engine.basis import parameters_in
 from bench.engine.batches import Stream
 from bench.engine.elementwise import Elementwise, require_plain_state
-from bench.engine.optimizers import Closure, flattened, has_overflowed
+from bench.engine.optimizers import flattened, has_overflowed
 from bench.engine.recipe import Recipe
 from bench.engine.route import Shortcut, ShortcutError
 from bench.engine.update import Members
@@ -28,12 +28,13 @@ from bench.engine.update import Members
 class Driver:
     """One member's optimizers. Their parameters have memory of their own, which an optimizer may replace or keep.
 
-    If the members are `flat`, they get one flat parameter, and only a `witness` gets the model's shapes.
+    If the members are `flat`, the one parameter is the member's point itself. Only a `witness` has the model's shapes.
     """
 
     def __init__(self, members: Members, member: int, witness: bool = False) -> None:
         self.task, self.recipe, self.unused = members.tasks[member], members.recipes[member], members.unused
-        self.flat, point = members.flat and not witness, members.points[member].clone()
+        self.flat = members.flat and not witness
+        point = members.points[member] if self.flat else members.points[member].clone()
         self.guard = partial(Elementwise, len(point) if witness else None) if members.flat else nullcontext
         self.parameters = {"": nn.Parameter(point)} if self.flat else parameters_in(point, self.task.weights)
         with self.guard():
@@ -42,6 +43,13 @@ class Driver:
     def point(self) -> Tensor:
         return flattened(self.parameters.values())
 
+    def write(self, parts: Sequence[Tensor]) -> None:
+        """Make these views of the member's point hold the parameters' values."""
+        if not self.flat:
+            torch._foreach_copy_(list(parts), list(self.parameters.values()))
+        elif parts[0].data_ptr() != self.parameters[""].data_ptr():
+            raise ShortcutError("flat", "the optimizer gives its parameters new memory")
+
     def move_to(self, point: Tensor) -> None:
         torch._foreach_copy_([parameter.data for parameter in self.parameters.values()], self.split(point))
 
@@ -49,13 +57,19 @@ class Driver:
         """On the step size. None without a schedule, so that an optimizer may change its own."""
         return None if self.recipe.schedule.constant else self.recipe.schedule.factor(step, self.task.total_steps)
 
-    def step(self, loss: Tensor, grads: Sequence[Tensor], factor: float | None, closure: Closure | None = None) -> None:
+    def step(self, loss: Tensor, grads: Sequence[Tensor], factor: float | None, stacked: bool = False) -> None:
+        """A `stacked` optimizer's closure always gives this loss: its witnesses find out if it needs another."""
         if factor is not None:
             self.optimizers.scale_lr(factor)
         for (name, parameter), grad in zip(self.parameters.items(), grads, strict=True):
             parameter.grad = None if name in self.unused else grad
-        with self.guard():
-            self.optimizers.follow(loss, closure)
+        with self.guard() as guard:
+            if stacked:
+                self.optimizers.follow(loss, lambda: loss, spared=False)
+            elif self.flat:
+                self.optimizers.follow(loss, partial(guard.first_loss, loss), spared=False)
+            else:
+                self.optimizers.follow(loss, _refuse_closure)
         for parameter in self.parameters.values():
             parameter.grad = None
 
@@ -68,7 +82,7 @@ class Driver:
                 optimizer.zero_grad()
                 if not torch.equal(before, self.point().nan_to_num()):
                     raise ShortcutError("optimizer", "the optimizer moves the weights before the gradient is taken")
-            self.step(loss, self.split(grad), self.factor(step), _refuse_closure)
+            self.step(loss, self.split(grad), self.factor(step))
         except Exception as error:
             if getattr(error, "shortcut", None) == "flat" or not has_overflowed([grad]):
                 shortcut: Shortcut = "flat" if self.flat else "optimizer"

@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 # What says nothing of a tensor's shape or values:
 BLIND = {"data", "grad", "grad_fn", "requires_grad", "retains_grad", "dtype", "device", "layout", "detach"}
-BLIND |= {"_set_grad_enabled"}
+BLIND |= {"_set_grad_enabled", "_record_function_enter_new", "_record_function_exit"}
 BLIND |= {f"is_{what}" for what in ("leaf", "sparse", "complex", "floating_point", "cpu", "cuda", "meta")}
 # What acts on each coordinate, though torch does not tag it as pointwise:
 POINTWISE = {"copy", "zero", "fill", "to", "float", "double", "contiguous", "type_as", "rdiv", "rpow", "ipow", "invert"}
@@ -45,15 +45,18 @@ class Elementwise(TorchFunctionMode):
         super().__init__()
         self.dimension, self.counts = dimension, Counter[Any]()  # the coordinates that each kind of call has treated
         self.refused: str | None = None  # kept, since the optimizer may catch the error
+        self.wrote = False  # whether a tensor may have been changed
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in ("__get__", "__set__"):
+            self.wrote |= name == "__set__"
             name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
         if name in BLIND:
             return func(*args, **kwargs)
+        self.wrote |= name.endswith("_") or "out" in kwargs
         if not _is_pointwise(name) or (name == "where" and len(args) + len(kwargs) == 1):
             for value in (*args, *kwargs.values()):
                 if _size(value) is not None or (type(value) not in ATOMS and _holds_coordinates(value)):
@@ -71,6 +74,14 @@ class Elementwise(TorchFunctionMode):
             raise ShortcutError("flat", f"the optimizer uses {self.refused}, so it cannot take one flat vector")
         if not kind and self.dimension and any(count % self.dimension for count in self.counts.values()):
             raise ShortcutError("flat", "the optimizer does not treat all parameters alike")
+
+    def first_loss(self, loss: Tensor) -> Tensor:
+        """A closure. The loss that is known already will do for one call, made before anything has been changed."""
+        if self.wrote:
+            self.refused = "its closure again"
+            raise ShortcutError("flat", self.refused)
+        self.wrote = True
+        return loss
 
     def _count(self, name: str, values: Sequence[Any]) -> None:
         if name.startswith("_foreach_"):
@@ -95,8 +106,8 @@ def may_be_flat(task: Task, unused: Collection[str]) -> bool:
         with torch.no_grad(), Elementwise(task.layout.dimension):
             optimizers = task.optimizer_for(parameters, task.optim, task.lr)
         state = State(optimizers=optimizers.each)
-        with torch.no_grad(), Elementwise(task.layout.dimension):
-            optimizers.follow(loss, None)
+        with torch.no_grad(), Elementwise(task.layout.dimension) as guard:
+            optimizers.follow(loss, partial(guard.first_loss, loss), spared=False)
         require_plain_state(optimizers.each)
     except Exception:
         return False

@@ -53,7 +53,7 @@ class SeparateUpdate(Update):
             if witnesses and member in witnesses.each:
                 compare = witnesses.step(member, loss, grad, step, seeded)
             driver.step_alone(loss, grad, step, seeded)
-            torch._foreach_copy_(list(points[member]), list(driver.parameters.values()))
+            driver.write(points[member])
             if compare:
                 compare()
 
@@ -124,7 +124,9 @@ class StackedUpdate(Update):
             comparisons = [self.witnesses.step(m, losses[m], grads[m], step) for m in self.witnesses.each]
             # With other random numbers than a witness had, a randomised optimizer cannot pass for stackable.
             self.stacked.task.batches.seed_generators(step, Stream.BUILDING)
-            self._run(partial(self.stacked.step, stacking.batched(losses), self._batched(grads), self._factor(step)))
+            self._run(
+                partial(self.stacked.step, stacking.batched(losses), self._batched(grads), self._factor(step), True)
+            )
             for compare in comparisons:
                 compare()
 

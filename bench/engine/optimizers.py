@@ -49,16 +49,16 @@ class Optimizers:
         """`closure` sets the gradients and returns the loss."""
         self.follow(closure(), closure)
 
-    def follow(self, loss: Tensor, closure: Closure | None) -> None:
+    def follow(self, loss: Tensor, closure: Closure, spared: bool = True) -> None:
         """Step on gradients that are in place already, and that came with this loss.
 
-        With no `closure`, the caller knows that no second gradient is needed, and every call returns this loss.
+        The closure is `spared` an optimizer's first call, if that would only give the same gradients again.
         """
         for optimizer, argument in zip(self.each, self._arguments, strict=True):
             if argument is None:
                 optimizer.step()
                 continue
-            again = _only_if_needed(closure, loss, optimizer) if closure else lambda: loss
+            again = _only_if_needed(closure, loss, optimizer) if spared else closure
             given = loss if argument.name == "loss" else again
             if argument.name == "closure" and argument.kind is not argument.POSITIONAL_ONLY:
                 optimizer.step(closure=given)  # type: ignore[arg-type]

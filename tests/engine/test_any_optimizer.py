@@ -225,7 +225,7 @@ class Uneven(torch.optim.Optimizer):
         self.then, self.count = then, 0
 
     @torch.no_grad()
-    def step(self):
+    def step(self, closure=None):
         self.count, lr = self.count + 1, self.param_groups[0]["lr"]
         late = self.count > 30 and self.then
         for index, p in enumerate(self.param_groups[0]["params"]):
@@ -236,20 +236,27 @@ class Uneven(torch.optim.Optimizer):
                 p.clamp_(-0.6 - index, 0.6 + index)
             if late == "norm" and lr > 0.1:
                 p /= p.norm()
+            if late == "memory" and lr > 0.1:
+                p.data = 0.9 * p.data
             if late == "shape" and lr > 0.1:
                 with contextlib.suppress(Exception):
                     p *= 0.9 ** p.dim()
+        if late == "closure" and lr > 0.1:
+            closure()
+            for p in self.param_groups[0]["params"]:
+                p -= lr * p.grad
 
 
 @pytest.mark.parametrize(
-    ("then", "vmap"), [("nothing", True), ("first", True), *((then, False) for then in ("bounds", "norm", "shape"))]
+    ("then", "vmap"),
+    [("nothing", True), ("first", True), *((then, False) for then in ("bounds", "norm", "memory", "shape", "closure"))],
 )
 def test_only_an_elementwise_optimizer_keeps_one_flat_vector(sweep, settings_of, monkeypatch, then, vmap):
     monkeypatch.setattr(plan, "CPU_VMAP_BYTES", 2**20 * vmap)
     words, rates = f"{WORDS} optim._target_={__name__}.Uneven +optim.then={then}", (0.0001, 0.0002, 1.0)
     for run, lr in zip(sweep(words, rates), rates, strict=True):
-        assert (run.plan["flat"], len(run.plan["why"])) == (then == "nothing", then != "nothing")
-        expected = alone(replace(settings_of(words), lr=lr), lambda *given, lr: Uneven(*given, lr, then))
+        assert run.plan["flat"] == (then == "nothing") == (not run.plan["why"])
+        expected = alone(replace(settings_of(words), lr=lr), lambda *given, lr: Uneven(*given, lr, then), closure=True)
         torch.testing.assert_close(run.weights, expected, rtol=0, atol=1e-12)
 
 
