@@ -124,9 +124,8 @@ class StackedUpdate(Update):
             comparisons = [self.witnesses.step(m, losses[m], grads[m], step) for m in self.witnesses.each]
             # With other random numbers than a witness had, a randomised optimizer cannot pass for stackable.
             self.stacked.task.batches.seed_generators(step, Stream.BUILDING)
-            self._run(
-                partial(self.stacked.step, stacking.batched(losses), self._batched(grads), self._factor(step), True)
-            )
+            given = stacking.batched(losses), self._batched(grads), self._factor(step)
+            self._run(partial(self.stacked.step, *given, stacked=True))
             for compare in comparisons:
                 compare()
 

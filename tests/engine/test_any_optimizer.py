@@ -65,9 +65,9 @@ def assembled(named, lr=0.01, name=""):
     return kind(parameters, lr=lr, **ARGUMENTS.get(name, {}))
 
 
-def build(bias=True):
+def build(bias=True, width=6):
     inputs, targets = torch.randn(64, 5), torch.randint(3, (64,))
-    model = nn.Sequential(nn.Linear(5, 6, bias), nn.Tanh(), nn.Linear(6, 3, bias))
+    model = nn.Sequential(nn.Linear(5, width, bias), nn.Tanh(), nn.Linear(width, 3, bias))
     return Problem(model, (inputs, targets), lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
 
 

@@ -92,6 +92,18 @@ def test_members_with_numbers_of_their_own_match_plain_loops(together, monkeypat
         require_plain(job, kind)
 
 
+@pytest.mark.parametrize("decay_on", ["all", "matrices"])
+def test_fused_kernels_match_the_rule_in_float32(together, decay_on):
+    """Under vmap, and large enough for them. They have one weight decay for all coordinates."""
+    words = f"+problem.width=1000 precision=float32 steps=200 optim.decay_on={decay_on}"
+    jobs = together([f"{line} {words}" for line in lines_of("adamw", ADAM[:2], ["optim.lr=0.0003"] * 2)])
+    assert jobs[1].folder.plan()["backend"].items() >= {"vectorised": True, "rewritten": True}.items()
+    task = build_task(jobs[1].settings)
+    task.advance(200)
+    found = torch.load(jobs[1].folder.path / "checkpoint.pt")["model"]
+    torch.testing.assert_close(found, dict(task.model.state_dict()), rtol=0, atol=2e-5)
+
+
 class Capped(torch.optim.Optimizer):
     def __init__(self, params, lr, cap, gain):
         super().__init__(params, {"lr": lr, "cap": cap, "gain": gain})
