@@ -1,9 +1,8 @@
-"""A sweep with someone else's optimizer or with dropout, beside one of ours. Its trial is timed too."""
+"""A sweep with someone else's optimizer, other numbers or dropout, beside one of ours. Its trial is timed too."""
 
 import itertools
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,17 +19,22 @@ OTHERS = {
     "torch.optim.NAdam": "optim=custom optim._target_=torch.optim.NAdam",
     "pytorch_optimizer.Lion": "optim=custom optim._target_=pytorch_optimizer.Lion",
     "schedulefree.AdamWScheduleFree": "optim=custom optim._target_=schedulefree.AdamWScheduleFree",
+    "prodigyopt.Prodigy": "optim=custom optim._target_=prodigyopt.Prodigy",
+    "optim=adamw, each with its own weight decay": "optim=adamw optim.weight_decay={lr}",
     "optim=adam with dropout": f"{OURS} model.dropout=0.1",
 }
 
 
 def rows(setting: Setting) -> Iterator[Row]:
     numbers, routes = itertools.count(), {}
+    rates = [0.003 * 2 ** (-index / 4) for index in range(MEMBERS)]
+    runs = {
+        words: [setting.settings(f"{WORKLOAD} {words.format(lr=lr)} optim.lr={lr}") for lr in rates]
+        for words in (OURS, *OTHERS.values())
+    }
 
     def sweep(root: Path, words: str) -> None:
-        settings = setting.settings(f"{WORKLOAD} {words}")
-        runs = [replace(settings, lr=0.003 * 2 ** (-index / 4)) for index in range(MEMBERS)]
-        jobs = [Job(run, RunFolder(root / str(next(numbers)))) for run in runs]
+        jobs = [Job(run, RunFolder(root / str(next(numbers)))) for run in runs[words]]
         execute(jobs, Machine())
         routes[words] = jobs[0].folder.summary()["route"]
 
