@@ -7,6 +7,10 @@ class InputError(ValueError):
     """Something that the user can mend. The message names the cause and the way out."""
 
 
+class FolderError(InputError):
+    """The folder of results cannot be read, written or continued, whatever was being trained."""
+
+
 class UnfinishedError(Exception):
     """Some of a study's optimizers failed, and all else is done."""
 

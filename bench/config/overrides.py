@@ -165,7 +165,7 @@ def _with_ranges(
 
 
 def _range(word: str, interval: IntervalSweep, whole: bool = False) -> Range:
-    low, high, log = interval.start or 0, interval.end or 0, "log" in interval.tags
+    low, high, log = float(interval.start or 0), float(interval.end or 0), "log" in interval.tags
     if interval.tags - {"log"}:
         raise InputError(f"In {word}, the only tag is log.")
     if not (-math.inf < low < high < math.inf) or (log and low <= 0):

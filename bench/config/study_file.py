@@ -110,7 +110,9 @@ def updated(content: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, An
         kind, _, name = key.partition(".")
         lines = {str(known): line for known, line in typed(kind, merged[kind], dict).items()}
         if keys[key] is None:
-            del lines[one_of(kind, name, lines)]
+            del lines[name := one_of(kind, name, lines)]
+            if kind == "workloads" and isinstance(metrics := merged["metric"], dict):
+                merged["metric"] = {line: own for line, own in metrics.items() if str(line).lower() != name.lower()}
         merged[kind] = lines if keys[key] is None else lines | {name: keys[key]}
     return merged
 

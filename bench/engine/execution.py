@@ -15,7 +15,7 @@ from bench.engine.plan import Job, Plan, new_plan, recorded_plan
 from bench.engine.recipe import kin
 from bench.engine.route import ShortcutError
 from bench.engine.training import Observer, train
-from bench.errors import InputError
+from bench.errors import FolderError
 from bench.results.run_folder import PROGRESS, RunFolder
 
 
@@ -37,7 +37,7 @@ def execute(jobs: Sequence[Job], machine: Machine, overwrite: bool = False, obse
             if not _follow(begun or new_plan(pending, machine, device), pending, machine, device, observers):
                 _require_own(pending, overwrite=False)  # another process may have come first, with other settings
                 if begun and not any(job.folder.done for job in pending):
-                    raise InputError(
+                    raise FolderError(
                         f"{pending[0].folder.path} was moved or changed while unfinished. "
                         "Restart it with overwrite=true."
                     )

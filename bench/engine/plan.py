@@ -19,7 +19,7 @@ from bench.engine.route import NEEDS_GRAPH, Backend, Route, ShortcutError
 from bench.engine.task import Task
 from bench.engine.tracing import Programs
 from bench.engine.trial import Habits, habits_of, needs_graph
-from bench.errors import InputError
+from bench.errors import FolderError
 from bench.machine import memory_budget
 from bench.probes.fast.matrices import prefers_onednn
 from bench.probes.isolation import own_randomness, tensor_float
@@ -71,7 +71,7 @@ def recorded_plan(job: Job, device: torch.device) -> Plan | None:
     if not (record := job.folder.plan()):
         return None
     if record["device"] != device.type:
-        raise InputError(
+        raise FolderError(
             f"{job.folder.path} was begun with device={record['device']}. Use that, or restart with overwrite=true."
         )
     jobs = [

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+import torch
+
 from bench import __version__, signals
 from bench.config.identity import family
 from bench.config.settings import Machine, Probing, Settings, digest
@@ -15,7 +17,7 @@ from bench.engine.assembly import SGD
 from bench.engine.execution import execute
 from bench.engine.plan import Job
 from bench.engine.training import Observer
-from bench.errors import InputError, one_line
+from bench.errors import FolderError, InputError, one_line
 from bench.experiment import search, tuning
 from bench.experiment.design import STEP_SIZE, Arm, Protocol
 from bench.experiment.extra import Springs
@@ -113,17 +115,29 @@ class StudyRunner:
         return not why_arm_outdated(settings.config(), self.folder.record(name))
 
     def complete(self, arm: Arm, path: bool) -> None:
-        """Do what is missing of an arm, and write its record or its error. `path` asks for the geometry on its path."""
+        """Do what is missing of an arm, and write its record or its error. `path` asks for the geometry on its path.
+
+        A failure ranks the optimizer last. So an error of the machine, or of the probes on that path, is raised.
+        """
         if self.is_done(arm, path):
             return
         self.folder.forget_failure(name := record_name(arm, self.protocol, path))
+        runner = _ArmRunner(self, arm)
         try:
-            record = _ArmRunner(self, arm).record(path)
+            record, followed = runner.record()
+        except (FolderError, OSError):
+            raise
         except (Exception, SystemExit) as error:
             signals.check()
+            if isinstance(error.__context__, KeyboardInterrupt):  # which Lightning turns into an exit
+                raise
             self.folder.write_failure(name, one_line(error), traceback.format_exc())
-        else:
-            self.folder.write_record(name, record)
+            if torch.cuda.is_initialized():  # after some errors the GPU refuses all work, and the next arm's too
+                torch.cuda.synchronize()
+            return
+        if path:
+            record["path"] = runner.path(followed)
+        self.folder.write_record(name, record)
 
     def run(self, runs: Sequence[Settings], seeds: Sequence[int], keep_weights: bool = False) -> list[Runs]:
         """Train each of these on every seed."""
@@ -145,7 +159,8 @@ class _ArmRunner:
     study: StudyRunner
     arm: Arm
 
-    def record(self, with_path: bool) -> ArmRecord:
+    def record(self) -> tuple[ArmRecord, Trial]:
+        """The record, and the trial that the probes follow. With no stable one, a start is left to predict from."""
         arm, protocol = self.arm, self.study.protocol
         attempt = partial(self._attempt, lean)
         explored = self._explore(protocol, attempt)
@@ -172,9 +187,7 @@ class _ArmRunner:
         }
         if protocol.race:
             record["race"] = self._race(untuned)
-        if with_path:  # with no stable step size there is still a start to predict from
-            record["path"] = self._path(choices[protocol.first_rule] or trials[0])
-        return record
+        return record, choices[protocol.first_rule] or trials[0]
 
     @cached_property
     def _variants(self) -> Mapping[str, Settings]:
@@ -217,7 +230,8 @@ class _ArmRunner:
 
     def _choice(self, trial: Trial | None, trials: Sequence[Trial], runs: Mapping[Point, Runs]) -> Choice:
         edges = {STEP_SIZE: tuning.edge(trials, trial)}
-        if trial and trials and self.study.protocol.budget:
+        if trial and trials and self.study.protocol.budget:  # listed step sizes have one edge for all the variants
+            edges = {STEP_SIZE: tuning.edge([replace(each, variant=trial.variant) for each in trials], trial)}
             ranges = ranges_of(self.arm, self.study.protocol)
             own = search.edges(self._draws[trial.point], list(self._draws.values()), ranges)
             edges = own if STEP_SIZE in ranges else edges | own
@@ -235,7 +249,7 @@ class _ArmRunner:
         steps = race(self.arm.settings, protocol).steps
         return Race(steps=steps, tuning_runs=len(trials) * len(protocol.tuning_seeds), runs=runs)
 
-    def _path(self, choice: Trial) -> BaselinePath:
+    def path(self, choice: Trial) -> BaselinePath:
         """Every probe along the tuned run of each tuning seed. Step 0 gives the prediction.
 
         With extra coordinates there is step 0 alone, and no vectors, since the network's are not the whole problem's.

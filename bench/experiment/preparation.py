@@ -54,11 +54,11 @@ def _samples(arm: Arm, protocol: Protocol) -> Iterator[Settings]:
         yield from (replace(settings, lr=lr).having(values) for values in ends)
 
 
-def _failure(settings: Settings, strict: bool) -> InputError | None:
-    """The error of an optimizer's own code at its first step. Any other is raised."""
+def _failure(settings: Settings, strict: bool) -> Exception | None:
+    """The error of an optimizer's own code when it is built, or at its first step. Any other is raised."""
     try:
         check(settings)
-    except InputError as error:
+    except Exception as error:
         if strict or settings.optim.name != "custom":
             raise
         require_arguments("optim", settings.optim, 1)
@@ -73,9 +73,20 @@ def prepare(design: Design, folder: StudyFolder, overwrite: bool) -> None:
     folder.keep_earlier()
     if overwrite:
         arms = [arm for condition in design.conditions for arm in condition.arms]
-        folder.discard({family for arm in arms for family in families(arm, design.protocol)})
+        folder.discard({family for arm in arms for family in _ever_tried(arm, design.protocol, folder)})
     conditions = [_stored(condition, design) for condition in design.conditions]
     folder.write_manifest(design.name, design.baseline, asdict(design.protocol), conditions, design.pairs)
+
+
+def _ever_tried(arm: Arm, protocol: Protocol, folder: StudyFolder) -> set[str]:
+    """The arm's families, with those of any larger budget that it had before and may have again."""
+    found = families(arm, protocol)
+    while protocol.budget:
+        protocol = replace(protocol, budget=2 * protocol.budget)
+        if not any(map(folder.has_runs, more := families(arm, protocol) - found)):
+            break
+        found |= more
+    return found
 
 
 def _stored(condition: Condition, design: Design) -> StoredCondition:

@@ -76,8 +76,9 @@ def estimate(assignments: Sequence[Assignment], runner: StudyRunner, launcher: L
             centre = next(iter((starting_rates(arm) or {}).values()), None) or (arm.rates or [settings.lr])[0]
             grid = len(arm.variants) * (protocol.grid + GROWTH if starting_rates(arm) else len(arm.rates or [None]))
             if protocol.budget and is_tuned(arm):
-                drawn = draws(arm, protocol)
-                grid, centre = len(drawn), drawn[0].settings.lr and min(draw.settings.lr or 0 for draw in drawn)
+                drawn = [draw.settings for draw in draws(arm, protocol)]
+                settings = min(drawn, key=lambda each: each.lr or 0)
+                grid, centre = len(drawn), settings.lr
             plain = replace(settings, lr=centre, basis=PLAIN, probes=Probing())
             speed = _speed(plain, min(grid, MEMBERS), replace(runner.machine, compile=False), device, launcher.threads)
             trials = grid + 2 * len(arm.variants) * len(protocol.rules) * bool(

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from bench.errors import InputError
+from bench.errors import FolderError
 from bench.results.files import reading, write_bytes
 
 PLAIN_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.Size, torch.Tensor, torch.nn.Parameter)
@@ -32,12 +32,12 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     with reading(path):
         content = io.BytesIO(path.read_bytes())
     if not _is_whole(content):
-        raise InputError(f"{path} is damaged. Delete it to repeat the unfinished runs from their start.")
+        raise FolderError(f"{path} is damaged. Delete it to repeat the unfinished runs from their start.")
     content.seek(0)
     try:
         return torch.load(content, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        raise InputError(
+        raise FolderError(
             f"{path} is whole, but holds more than tensors and plain values, so opening it could run code. "
             "Continue with the version that wrote it, or restart with overwrite=true."
         ) from error

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from bench import machine
-from bench.errors import InputError
+from bench.errors import FolderError
 
 FORMAT_VERSION = 1
 PARTIALS = ".*.partial"
@@ -41,7 +41,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
     except OSError as error:
         hint = " If another program has it open, close it." if isinstance(error, PermissionError) else ""
-        raise InputError(f"Cannot write {path}: {error.strerror}.{hint} Earlier results are unharmed.") from error
+        raise FolderError(f"Cannot write {path}: {error.strerror}.{hint} Earlier results are unharmed.") from error
 
 
 @contextmanager
@@ -61,9 +61,11 @@ def locked(folder: Path, name: str = ".lock", wait: bool = False) -> Iterator[No
         )
     except Timeout:
         way_out = f" If it has died on another machine, delete {marker} and any like it." if marker else ""
-        raise InputError(f"Another process is writing {folder}. Wait for it, or choose another out.{way_out}") from None
+        raise FolderError(
+            f"Another process is writing {folder}. Wait for it, or choose another out.{way_out}"
+        ) from None
     except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another out.") from error
+        raise FolderError(f"Cannot write to {folder}: {error.strerror}. Choose another out.") from error
     with held:
         yield
 
@@ -75,9 +77,9 @@ def reading(path: Path, *errors: type[Exception]) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+        raise FolderError(f"Cannot read {path}: {error.strerror or error}.") from error
     except refusals as error:
-        raise InputError(f"{path} is damaged, or was not written by this program.") from error
+        raise FolderError(f"{path} is damaged, or was not written by this program.") from error
 
 
 def require_writable(folder: Path) -> None:
@@ -88,7 +90,7 @@ def require_writable(folder: Path) -> None:
         trial.touch()
         trial.unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another out.") from error
+        raise FolderError(f"Cannot write to {folder}: {error.strerror}. Choose another out.") from error
 
 
 def slug(name: str) -> str:
@@ -121,7 +123,7 @@ def read_json(path: Path) -> dict[str, Any]:
         record = json.loads(path.read_bytes())
         version = int(record["format_version"])
     if version > FORMAT_VERSION:
-        raise InputError(f"{path} has format {version}, and this version reads up to {FORMAT_VERSION}: upgrade.")
+        raise FolderError(f"{path} has format {version}, and this version reads up to {FORMAT_VERSION}: upgrade.")
     return record
 
 

@@ -15,7 +15,7 @@ import yaml
 from safetensors import SafetensorError, safe_open
 
 from bench import __version__
-from bench.errors import InputError
+from bench.errors import FolderError
 from bench.metrics import COLUMNS
 from bench.results.faults import FIRST_RELEASE, why_outdated
 from bench.results.files import PARTIALS, locked, read_json, reading, write_bytes, write_csv, write_json
@@ -110,7 +110,7 @@ class RunFolder:
         except (KeyError, TypeError):
             whole = False
         if not whole:
-            raise InputError(
+            raise FolderError(
                 f"{path} is damaged: it does not agree with the run's other files. "
                 "Restore it, or repeat the run with overwrite=true."
             )
@@ -134,14 +134,14 @@ class RunFolder:
             return
         plan = self.plan() or {}
         if plan.get("settings") != settings:
-            raise InputError(f"{self.path} holds another run's results. Choose another out, or delete that folder.")
+            raise FolderError(f"{self.path} holds another run's results. Choose another out, or delete that folder.")
         if not overwrite and (reason := self.why_outdated()):
-            raise InputError(
+            raise FolderError(
                 f"{self.path} holds this run from an earlier release, and it cannot be reused. {reason} "
                 "Choose another out, or discard it with overwrite=true."
             )
         if plan["identity"] != identity and not overwrite:
-            raise InputError(
+            raise FolderError(
                 f"{self.path} holds this run from before its data or code changed. "
                 "Choose another out, or discard it with overwrite=true."
             )
@@ -149,7 +149,7 @@ class RunFolder:
     def why_outdated(self) -> str | None:
         """Why what an earlier release stored here must be neither served nor resumed."""
         release, config, rows = self.release(), None, []
-        with suppress(InputError):  # a damaged file is refused where it is used, and may still be overwritten
+        with suppress(FolderError):  # a damaged file is refused where it is used, and may still be overwritten
             config = self.config()
             rows = read_rows(self.path / METRICS)[1]
         return why_outdated(config, release, self.device(), rows) if config else None

@@ -133,6 +133,9 @@ class StudyFolder:
     def run(self, family: str, lr: float | None, seed: int) -> RunFolder:
         return RunFolder(self.path / RUNS / family / (f"lr{lr!r}-seed{seed}" if lr else f"seed{seed}"))
 
+    def has_runs(self, family: str) -> bool:
+        return (self.path / RUNS / family).exists()
+
     def has_record(self, name: str) -> bool:
         return self._record_path(name).exists()
 
@@ -145,7 +148,7 @@ class StudyFolder:
     def failure(self, name: str) -> str | None:
         """The error with which the last attempt at this record ended, if it did."""
         path = self._record_path(f"{name}.failed")
-        return read_json(path)["error"] if path.exists() and not self.has_record(name) else None
+        return read_json(path)["error"] if path.exists() else None
 
     def write_failure(self, name: str, error: str, traceback: str) -> None:
         write_json(self._record_path(f"{name}.failed"), {"error": error, "traceback": traceback.splitlines()})

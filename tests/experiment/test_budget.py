@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from bench import command
-from bench.errors import InputError, UnfinishedError
+from bench.errors import FolderError, InputError, UnfinishedError
 from bench.experiment import search, tuning
 from bench.experiment.design import Protocol, Range
 from bench.experiment.tuning import Trial
-from bench.results import load_study
+from bench.results import files, load_study
 from bench.study import main, read_request
 
 NET = """
@@ -65,7 +65,7 @@ import torch
 class Breaks(torch.optim.SGD):
     def __init__(self, params, lr=0.1, at=5):
         super().__init__(params, lr)
-        self.left = at
+        self.left = at + 0 // (at + 1)  # at -1, it cannot even be built
 
     def step(self):
         self.left -= 1
@@ -127,6 +127,12 @@ def test_a_larger_budget_runs_only_the_new_trials(study, copy):
     assert sum(grown.run(path.parent).config["probes"]["save"] == "none" for path in new) == 3 * 2
     columns = ["optimizer", "variant", "lr", "first_loss"]
     assert grown.tuning.query("number <= 6")[columns].reset_index(drop=True).equals(study.tuning[columns])
+
+
+def test_overwrite_also_discards_the_trials_of_a_larger_budget(study, copy):
+    before = stamps(copy)
+    run(copy.parent, STUDY, "tuning.budget=2", "overwrite=true")
+    assert not before.items() & stamps(copy).items()
 
 
 def test_one_more_line_trains_only_that_optimizer(copy):
@@ -203,6 +209,38 @@ tuning: {budget: 8}"""
     assert (len(listed), len({draw.settings.lr for draw in many})) == (4, 8)
 
 
+def test_a_dry_run_times_a_setting_that_the_search_draws(tmp_path, plugin, capsys):
+    plugin("bowl", BOWL.replace("super().__init__(params, {", "range(every), super().__init__(params, {"))
+    text = """
+workloads: {bowl: problem=custom problem._target_=bowl.build steps=1 batch_size=full probes=off}
+optimizers: {sgd: optim=sgd, two: 'optim=custom optim._target_=bowl.Two optim.every=interval(1,9)'}
+tuning: {budget: 8}"""
+    (tmp_path / "mine.yaml").write_text(text)
+    main([f"study={tmp_path / 'mine.yaml'}", "dry_run=true"])
+    assert f"({2 * (8 * 2 + 6 * 2)} to tune" in capsys.readouterr().out
+
+
+def test_the_last_of_listed_step_sizes_is_an_edge_beside_a_range(tmp_path):
+    line = "optim=sgd optim.lr=0.001,0.1 optim.weight_decay=interval(1e-9,2e-9)"
+    found = run(tmp_path, f"{NET}tuning: {{budget: 4}}\noptimizers:\n  a: optim=sgd tune=false\n  b: {line}")
+    assert "optim.lr high" in found.results.set_index("optimizer").loc["b", "edges"]
+
+
+def test_a_key_that_an_optimizer_swallows_gets_a_warning(settings_of):
+    from bench.engine.assembly import build_task
+    from bench.engine.remarks import notes_on
+
+    def notes(words):
+        task = build_task(settings_of(f"model=linear optim=custom optim._target_=pytorch_optimizer.{words}"))
+        return notes_on(task)[len(task.notes) :]
+
+    (note,) = notes("SOAP optim.weight_decy=0.1")
+    assert note.endswith("seems not to read optim.weight_decy. Did you mean weight_decay?")
+    assert notes("SophiaH optim.momentum=0.9")
+    assert not notes("Lion optim.cautious=true")
+    assert not notes("SAM optim.base_optimizer=torch.optim.SGD optim.momentum=0.9")
+
+
 def test_a_budget_confirms_as_many_whether_or_not_the_rules_agree_or_the_leaders_fail():
     protocol = Protocol((1000,), (0, 1), confirming_seeds=(1001,), budget=10)
 
@@ -241,7 +279,7 @@ def test_a_sweep_of_the_batch_size_can_hold_the_examples_fixed(tmp_path, setting
     assert settings_of("examples=64 batch_size=8") == settings_of("steps=8 batch_size=8")
 
 
-@pytest.mark.parametrize(("at", "baseline"), [(0, "sgd"), (5, "sgd"), (5, "broken")])
+@pytest.mark.parametrize(("at", "baseline"), [(-1, "sgd"), (0, "sgd"), (5, "sgd"), (5, "broken")])
 def test_a_failing_optimizer_is_reported_and_the_others_finish(tmp_path, plugin, monkeypatch, capsys, at, baseline):
     plugin("broken", BROKEN)
     (tmp_path / "mine.yaml").write_text(
@@ -253,24 +291,46 @@ def test_a_failing_optimizer_is_reported_and_the_others_finish(tmp_path, plugin,
     monkeypatch.setattr(command.signals, "install", lambda: None)
     with pytest.raises(SystemExit, match="1"):
         command.run(main)
-    assert "broken failed: ArithmeticError: the matrix is singular" in capsys.readouterr().err
+    error = "ZeroDivisionError: " if at < 0 else "ArithmeticError: the matrix is singular"
+    assert f"broken failed: {error}" in capsys.readouterr().err
     found = load_study(tmp_path / "out")
     assert found.results.set_index("optimizer")["status"].to_dict() == {
         "sgd": "finished",
         "broken": "failed",
         "adam": "finished",
     }
-    assert "the matrix is singular" in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+    assert error in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
     before = stamps(tmp_path / "out")
     with pytest.raises(UnfinishedError):
         main(words)
-    plugin("broken", BROKEN.replace("self.left < 0", "False"))
+    plugin("broken", BROKEN.replace("self.left < 0", "False").replace("0 // ", ""))
     assert not load_study(main(words)).verdict["failed"]
     assert before.items() < stamps(tmp_path / "out").items()
 
 
+def test_a_full_disk_an_interrupt_or_a_broken_probe_is_not_an_optimizers_failure(tmp_path, plugin, monkeypatch):
+    def rename(source, target):
+        if target.name == "summary.json":
+            raise OSError(28, "No space left on device")
+        source.replace(target)
+
+    text = f"{NET}optimizers:\n  sgd: optim=sgd tune=false\n  own: optim=custom optim._target_=broken.Breaks tune=false"
+    plugin("broken", BROKEN.replace("ArithmeticError", "KeyboardInterrupt"))
+    plugin("probe", "def late(at):\n    return {'one': 1 // (at.step - 12)}")
+    with monkeypatch.context() as patched:
+        patched.setattr(files, "_rename", rename)
+        with pytest.raises(FolderError, match="No space left"):
+            run(tmp_path, text)
+    with pytest.raises((ZeroDivisionError, InputError), match="by zero"):
+        run(tmp_path, text, "probes.extra.mine._target_=probe.late")
+    with pytest.raises((KeyboardInterrupt, SystemExit)):
+        run(tmp_path, text)
+    assert not list(tmp_path.glob("out/arms/*.failed.json"))
+
+
 def test_lines_are_added_to_and_removed_from_an_extended_study(tmp_path):
     text = "extends: leaderboard\noptimizers.My Adam: optim=adam optim.eps=1e-4\noptimizers.soap: null"
+    text += "\nworkloads.cifar_vit: null"
     names = [arm.optimizer for arm in design_of(tmp_path, text, "only=fashion_mlp").conditions[0].arms]
     assert (len(names), names[-1], "SOAP" in names) == (13, "My Adam", False)
 

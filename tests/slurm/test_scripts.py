@@ -152,6 +152,15 @@ def test_stored_work_comes_back_equal():
         Work.load(job, 0)
 
 
+def test_stored_ranges_and_metrics_keep_the_names_of_their_records():
+    line = "optimizers.a=optim=adam optim.betas.0=interval(0,0.9) warmup=int(interval(1,4)) clip=interval(1,2)"
+    design = read_request(["study=quick", "tuning.budget=4", "metric=loss", line]).design
+    assignments = (Assignment("first", design.conditions[0].arms, "sgd"),)
+    work, job = Work(assignments, design.protocol, Machine(), LocalLauncher(), 3), JobFolder(Path("001"))
+    work.store(job, 0)
+    assert Work.load(job, 0).claim() == work.claim()
+
+
 def test_status_of_a_local_study(command, tiny, no_slurm):
     assert "4 missing" in command(*tiny, "status=true", "out=out")
     assert not Path("out").exists()

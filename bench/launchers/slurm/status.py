@@ -11,7 +11,7 @@ from bench.experiment.design import Design
 from bench.launchers.slurm.client import Cluster, Entry
 from bench.reporting.terminal import print_table
 from bench.results.job_folder import Claim, JobFolder
-from bench.results.study_folder import REPORT, RUNS, StudyFolder
+from bench.results.study_folder import REPORT, StudyFolder
 
 State = Literal["done", "running", "pending", "failed", "missing"]
 STATES: tuple[State, ...] = get_args(State)
@@ -98,7 +98,7 @@ def standings(folder: StudyFolder, queue: Queue) -> dict[str, Standing]:
         elif not queue.jobs and all(map(folder.failure, absent)):
             found[condition["name"]] = Standing("failed")
         elif here:  # a record's name is its family's with a suffix
-            begun = any((folder.path / RUNS / record.rpartition("-")[0]).exists() for record in absent)
+            begun = any(folder.has_runs(record.rpartition("-")[0]) for record in absent)
             found[condition["name"]] = Standing("running" if begun else "pending")
         else:
             attempts = [queue.standing(*owner) for record in absent for owner in owners.get(record, [])]
