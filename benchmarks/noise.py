@@ -4,11 +4,8 @@ All in float32. A pretrained model runs in a process of its own, so that its pea
 """
 
 import copy
-import multiprocessing
-import resource
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pydoc_data.topics import topics
 
@@ -23,11 +20,11 @@ from bench.probes.gradient import norms
 from bench.probes.isolation import tensor_float
 from bench.probes.noise import MINIBATCHES
 from bench.problem import Problem
-from benchmarks.setting import WORKLOADS, Row, Setting
+from benchmarks.setting import WORKLOADS, Row, Setting, apart
 
 # Each workload with its examples on a CPU, and on a GPU.
 SMALL = (("MLP", 1024, 1024), ("MLP", 60_000, 60_000), ("CNN", 2048, 60_000), ("GPT", 2048, 16_384))
-CHUNKS = {False: (128, 512, 2048, 16_384), True: (1024, 4096, 16_384)}  # the rival gets the best of these
+CHUNKS = {False: (32, 128, 512, 2048, 16_384), True: (1024, 4096, 16_384)}  # the rival gets the best of these
 PRETRAINED = "distilbert/distilgpt2"
 
 
@@ -43,8 +40,7 @@ def rows(setting: Setting) -> Iterator[Row]:
         if setting.wants(
             work := f"σ, distilgpt2, 16 sequences of {'8 to 32 tokens, padded' if padded else '32 tokens'}"
         ):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                yield pool.submit(_pretrained, setting, work, padded).result()
+            yield apart(_pretrained, setting, work, padded)
     if setting.wants(work := "σ, ResNet-18 with BatchNorm, 128 images"):
         yield _normalised(setting, work)
 
@@ -53,7 +49,8 @@ def _small(setting: Setting, work: str, name: str, count: int) -> Row:
     task = build_task(setting.settings(WORKLOADS[name]), setting.device)
     data = tuple(tensor[:count] for tensor in task.problem.train)
     make = _gradient if name == "GPT" else _backpack
-    rivals = [make(task.model, data, chunk) for chunk in {min(count, chunk) for chunk in CHUNKS[setting.gpu]}]
+    chunks = {min(count, chunk) for chunk in CHUNKS[setting.gpu] if count <= 512 * chunk}  # more are never the best
+    rivals = [make(task.model, data, chunk) for chunk in chunks]
     with tensor_float(False), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         ours = partial(measure, task.model, cross_entropy, data, 128, curvature=False)
@@ -82,12 +79,10 @@ def _pretrained(setting: Setting, work: str, padded: bool) -> Row:
 
     ours = partial(measure, problem, batch_size=16, curvature=False)
     error = ours().findings.get("noise/error")
-    peak = (
-        torch.cuda.max_memory_allocated() if setting.gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    )
+    peak = setting.peak()
     with tensor_float(False):
         seconds, theirs = setting.race(ours, gradient, repeats=3)
-    note = f"{seconds / theirs:.1f} gradients, {peak / 2**30:.1f} GB" + (f", noise/error {error:.1%}" if error else "")
+    note = f"{seconds / theirs:.1f} gradients, {peak:.1f} GB" + (f", noise/error {error:.1%}" if error else "")
     return Row(work, seconds, "one gradient", theirs, note=note)
 
 

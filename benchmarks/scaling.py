@@ -5,16 +5,11 @@ Each case runs in a process of its own, forked after the imports, so that its pe
 
 import contextlib
 import io
-import multiprocessing
-import resource
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 
-import torch
-
-from benchmarks.setting import WORKLOADS, Row, Setting
+from benchmarks.setting import WORKLOADS, Row, Setting, apart
 
 BASE = (
     "model=mlp model.hidden=[32] data=fashion_mnist data.subset=4000 steps=400 probes.count=2 probes.curvature_count=0"
@@ -32,15 +27,15 @@ def rows(setting: Setting) -> Iterator[Row]:
     small = {}
     for work, module, base, larger in cases:
         if base not in small:
-            small[base] = _isolated(setting, module, base)
-        (seconds, memory), (before, less) = _isolated(setting, module, larger), small[base]
+            small[base] = apart(_run, setting, module, base)
+        (seconds, memory), (before, less) = apart(_run, setting, module, larger), small[base]
         yield Row(
             f"bench.{module}, {work}", seconds, "the small case", before, note=f"{memory:.2f} GB against {less:.2f}"
         )
     for name in ("ResNet-18", "GPT-10M"):
         sample = "data.subset=256" if setting.gpu else "data.subset=4 batch_size=4"
         sample += " probes.budget=120" * (name == "ResNet-18")
-        seconds, memory = _isolated(setting, "train", f"{WORKLOADS[name]} {LARGE} {sample}")
+        seconds, memory = apart(_run, setting, "train", f"{WORKLOADS[name]} {LARGE} {sample}")
         yield Row(f"bench.train with every probe once, {name}, {sample}", seconds, note=f"{memory:.1f} GB")
 
 
@@ -57,19 +52,9 @@ def _study(optimizers: int, trials: int, workloads: int) -> str:
     )
 
 
-def _isolated(setting: Setting, module: str, line: str) -> tuple[float, float]:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "bench.launchers.local", "bench.reporting.study_report"])
-    with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(_run, setting, module, line).result()
-
-
 def _run(setting: Setting, module: str, line: str) -> tuple[float, float]:
     """Seconds, and the peak GB of the GPU or of the process."""
     main, quiet = import_module(f"bench.{module}").main, io.StringIO()
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
         seconds = setting.seconds(lambda: main([*setting.words(line), f"out={out}"]))
-    peak = (
-        torch.cuda.max_memory_allocated() if setting.gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    )
-    return seconds, peak / 2**30
+    return seconds, setting.peak()

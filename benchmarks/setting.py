@@ -1,17 +1,23 @@
 """The machine, the workloads, and how a result is timed and shown."""
 
+import multiprocessing
 import re
+import resource
 import shlex
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 
 from bench.config.overrides import configure, single
 from bench.config.settings import Settings
+
+Result = TypeVar("Result")
 
 WORKLOADS = {
     "MLP": "model=mlp data=fashion_mnist batch_size=128",
@@ -28,6 +34,14 @@ def resnet18(spec: object) -> torch.nn.Module:
     from torchvision.models import resnet18
 
     return resnet18(num_classes=10)
+
+
+def apart(work: Callable[..., Result], *arguments: Any) -> Result:
+    """In a process of its own, forked after the imports, so that its peak memory is its own."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "bench.launchers.local", "bench.reporting.study_report"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(work, *arguments).result()
 
 
 @dataclass(frozen=True)
@@ -85,6 +99,11 @@ class Setting:
         if self.gpu:
             torch.cuda.synchronize()
         return time.perf_counter()
+
+    def peak(self) -> float:
+        """The most GB that this process has held, on the GPU if there is one."""
+        own = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return (torch.cuda.max_memory_allocated() if self.gpu else own) / 2**30
 
     def seconds(self, work: Callable[[], object]) -> float:
         began = self.now()

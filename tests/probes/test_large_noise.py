@@ -192,3 +192,28 @@ def test_minibatches_serve_where_the_formula_would_be_worse_or_wrong(name):
     assert geometry.metrics()["noise/minibatches"] == 128
     truth = ratio_spread(example_gradients(model, cross_entropy, data), lengths.double(), size)
     assert error(geometry.sigma, truth) < 0.12
+
+
+def named_once(m, x):
+    m.options["kind"] = m.options["kind"] or "plain"
+    return m.a(x)
+
+
+def louder_after_the_first_call(m, x):
+    scale, m.options["kind"] = 2 if m.options["kind"] else 1, "loud"
+    return scale * m.a(x)
+
+
+def counting_after_the_first_call(m, x):
+    m.options["calls"] += bool(m.options["kind"])
+    m.options["kind"] = "counting"
+    return m.a(x) * max(1, m.options["calls"])
+
+
+@pytest.mark.parametrize("forward", [named_once, louder_after_the_first_call, counting_after_the_first_call])
+def test_an_option_that_the_first_call_fills_in_is_no_state_unless_a_later_call_differs(forward):
+    model = Wired(forward, a=nn.Linear(3, 2), options={"kind": None, "calls": 0})
+    data, probe = (torch.randn(40, 3), torch.randint(2, (40,))), lambda at: {"stateful": at.objective.traits.stateful}
+    geometry = measure(model, cross_entropy, data, 4, curvature=False, extra=[probe])
+    assert (geometry.metrics()["stateful"], model.options["kind"]) == (forward is not named_once, None)
+    assert_noise(geometry, example_gradients(model.a, cross_entropy, data))
