@@ -35,7 +35,9 @@ class Driver:
         self.task, self.recipe, self.unused = members.tasks[member], members.recipes[member], members.unused
         self.flat = members.flat and not witness
         point = members.points[member] if self.flat else members.points[member].clone()
-        self.guard = partial(Elementwise, len(point) if witness else None) if members.flat else nullcontext
+        self.guard: Callable[[], Any] = (
+            partial(Elementwise, len(point) if witness else None) if members.flat else nullcontext
+        )
         self.parameters = {"": nn.Parameter(point)} if self.flat else parameters_in(point, self.task.weights)
         with self.guard():
             self.optimizers = self.task.optimizer_for(self.parameters, self.recipe.optim, self.recipe.lr)
@@ -51,7 +53,7 @@ class Driver:
             raise ShortcutError("flat", "the optimizer gives its parameters new memory")
 
     def move_to(self, point: Tensor) -> None:
-        torch._foreach_copy_([parameter.data for parameter in self.parameters.values()], self.split(point))
+        torch._foreach_copy_([parameter.data for parameter in self.parameters.values()], list(self.split(point)))
 
     def factor(self, step: int) -> float | None:
         """On the step size. None without a schedule, so that an optimizer may change its own."""

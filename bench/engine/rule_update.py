@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -135,7 +136,7 @@ class RuleUpdate(Update):
             stacking.under_vmap(lambda: rule.apply(*arguments), arguments[:1])
 
         memory = {name: tensor[rows] for name, tensor in self.memory.items()}
-        return self._step(rows, apply, memory, decay, lambda *given: Program(*given, compiled=self.backend.compiled))
+        return self._step(rows, apply, memory, decay, partial(Program, compiled=self.backend.compiled))
 
     def _step(
         self, rows: slice, apply: Callable[..., None], memory: State, decay: Tensor, traced: Callable[..., Any]
