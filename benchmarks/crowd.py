@@ -1,14 +1,15 @@
-"""A sweep at its best in stock Lightning on a CPU: one process on each core, each with a run of its own."""
+"""One single-threaded process on each core: how a study runs on a CPU, and stock Lightning's fastest way to sweep."""
 
 import multiprocessing
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 
 from bench.engine.process import keep_freed_memory
 from benchmarks.setting import Setting
-from benchmarks.stock import Setup, workload_step
 
 
 class Crowd(ExitStack):
@@ -19,10 +20,9 @@ class Crowd(ExitStack):
         self.together = self.enter_context(context.Manager()).Barrier(self.size)
         self.pool = self.enter_context(ProcessPoolExecutor(self.size, context, _start))
 
-    def step(self, name: str, setup: Setup, steps: int) -> float:
-        """Seconds for each step of any run."""
-        arguments = self.setting, name, setup, steps, True, self.together.wait
-        runs = [self.pool.submit(workload_step, *arguments) for _ in range(self.size)]
+    def step(self, timer: Callable[..., float], *arguments: Any) -> float:
+        """Seconds for each step of any run. Each process calls `timer`, which waits for the others with `ready`."""
+        runs = [self.pool.submit(timer, self.setting, *arguments, ready=self.together.wait) for _ in range(self.size)]
         return 1 / sum(1 / run.result() for run in runs)
 
 

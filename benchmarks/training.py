@@ -25,6 +25,7 @@ MODELS, SMALL_MODELS, STRANGERS = ("MLP", "CNN", "GPT"), ("digits MLP", "digits 
 CROWD, JAX, LIMIT = "Lightning, a process for each core", "JAX jit(scan(vmap))", "the arithmetic limit"
 
 Timer = Callable[[], float]  # trains for a while, and gives the seconds for one step of one run
+_shares: dict["Work", Timer] = {}
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,12 @@ class Work:
     seeds: int
     rates: int
     compile: bool | Literal["auto"] = "auto"
+    processes: bool = False  # the step sizes are divided among a process on each core, as in a study
 
     def __str__(self) -> str:
         members = f"{self.seeds} seed{'s' * (self.seeds > 1)} × {self.rates}"
-        return f"{self.model}, {self.optimizer}, {members}{', compiled' * (self.compile is True)}"
+        ways = ["compiled"] * (self.compile is True) + ["in processes"] * self.processes
+        return ", ".join([self.model, self.optimizer, members, *ways])
 
     @property
     def headline(self) -> bool:
@@ -59,7 +62,11 @@ def _works(setting: Setting) -> Iterator[Work]:
         else:  # compiling takes longer than all the rest
             cohorts = [(1, 16, False), (5, 2, False), *([(1, 16, True)] if "compiled" in setting.only else [])]
         yield from (Work(model, "AdaGrad", *cohort) for cohort in cohorts)
-        yield from (Work(model, name, 1, 64 if setting.gpu else 16) for name in STRANGERS if model in MODELS)
+        for name in ("AdaGrad", *STRANGERS) if model in MODELS else ():
+            if name in STRANGERS:
+                yield Work(model, name, 1, 64 if setting.gpu else 16)
+            if not setting.gpu:
+                yield Work(model, name, 1, 16, processes=True)
 
 
 def _race(setting: Setting, works: Sequence[Work], crowd: Crowd | None) -> Iterator[Row]:
@@ -75,7 +82,13 @@ def _race(setting: Setting, works: Sequence[Work], crowd: Crowd | None) -> Itera
             notes[JAX] = f"JAX: {compiling:.1f} s to compile"
         flops = flops_of_step(task)
         rivals[LIMIT] = lambda: flops / flops_per_second(setting)
-    ours = {work: _cohort_timer(setting, work, 8 if heavy else 64) for work in works}
+    steps = 8 if heavy else 64
+    ours = {
+        work: (partial(crowd.step, _share_step, replace(work, rates=max(1, work.rates // crowd.size)), 2 * steps), "")
+        if crowd and work.processes
+        else _cohort_timer(setting, work, steps)
+        for work in works
+    }
     timers: dict[Work | str, Timer] = {work: timer for work, (timer, _) in ours.items()} | rivals
     rounds = [{name: timer() for name, timer in timers.items()} for _ in range(ROUNDS)]
     seconds = {name: (min if name == LIMIT else median)(each[name] for each in rounds) for name in timers}
@@ -89,7 +102,9 @@ def _race(setting: Setting, works: Sequence[Work], crowd: Crowd | None) -> Itera
 
 def _lightning(setting: Setting, work: Work, crowd: Crowd | None, steps: int) -> dict[str, Timer]:
     """Each way to run stock Lightning, in the setup that a first round finds fastest for it."""
-    ways: dict[str, Callable[..., float]] = {CROWD: crowd.step} if crowd else {}
+    ways: dict[str, Callable[..., float]] = (
+        {CROWD: partial(crowd.step, partial(workload_step, resident=True))} if crowd else {}
+    )
     if setting.gpu or work.optimizer == "AdaGrad":
         ways["Lightning, data on the device"] = partial(workload_step, setting, resident=True)
         ways["Lightning, DataLoader"] = partial(workload_step, setting, resident=False)
@@ -98,6 +113,14 @@ def _lightning(setting: Setting, work: Work, crowd: Crowd | None, steps: int) ->
         each = [partial(way, work.model, setup, steps) for setup in setups(setting, work.model, work.optimizer)]
         timers[name] = min(each, key=lambda timer: timer()) if len(each) > 1 else each[0]
     return timers
+
+
+def _share_step(setting: Setting, work: Work, steps: int, ready: Callable[[], object]) -> float:
+    """In one process of a crowd, which keeps its cohort from round to round."""
+    if work not in _shares:
+        _shares[work] = _cohort_timer(setting, work, steps)[0]
+    ready()
+    return _shares[work]()
 
 
 def _cohort_timer(setting: Setting, work: Work, steps: int) -> tuple[Timer, str]:
