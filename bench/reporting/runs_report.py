@@ -18,7 +18,7 @@ from bench.reporting.geometry_charts import SMALL, by_layer, fit_curves, measure
 from bench.reporting.run_figure import with_predictors
 from bench.reporting.style import nth_look, styled
 from bench.reporting.table import Column, Row, Table
-from bench.reporting.wording import capitalised, counted, number
+from bench.reporting.wording import capitalised, counted, has_geometry, number
 from bench.results.run import Run
 
 MOST_BY_LAYER = 9
@@ -65,6 +65,7 @@ def write_runs_report(folder: Path, runs: Sequence[Run], studies: Sequence[Path]
         "runs.html.j2",
         name=folder.resolve().name,
         facts=[counted(len(runs), "run"), counted(len(settings), "setting")],
+        probed=any(has_geometry(measured(entry.rows)) for entry in entries),
         answer=_answer(medians.rows, entries),
         curves=curves,
         layers=layers,

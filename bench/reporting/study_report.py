@@ -24,7 +24,7 @@ from bench.reporting.question import FEW, bears_on_the_paper, has_hypotheses, is
 from bench.reporting.results_table import results_table
 from bench.reporting.style import render, styled
 from bench.reporting.table import Row, Table
-from bench.reporting.wording import HYPOTHESES, counted, revisions
+from bench.reporting.wording import HYPOTHESES, counted, has_geometry, revisions
 from bench.results.dials import MARGIN, pair_of
 from bench.results.study import LEAST_WORKLOADS, Study
 
@@ -73,8 +73,8 @@ def write_study_report(study: Study) -> Path:
             headline=study.verdict["headline"],
             results=results,
             gallery=gallery,
-            probed=any(key.startswith(("noise/", "curvature/")) for key in measured(study.geometry)),
-            judged=judged,
+            probed=has_geometry(measured(study.geometry)),
+            judged=judged and study.verdict["judged"],
             hypotheses=HYPOTHESES,
             least_workloads=LEAST_WORKLOADS,
             manifest=study.manifest,

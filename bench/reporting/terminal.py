@@ -14,7 +14,16 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from bench import metrics
-from bench.reporting.wording import BOUND, HYPOTHESES, counted, interval, measured_outcomes, number, revisions
+from bench.reporting.wording import (
+    BOUND,
+    HYPOTHESES,
+    counted,
+    has_geometry,
+    interval,
+    measured_outcomes,
+    number,
+    revisions,
+)
 
 if TYPE_CHECKING:
     from bench.callbacks.record import Reading
@@ -82,7 +91,7 @@ def print_run(folder: RunFolder) -> None:
     headers = [f"d = {summary['d']:,}", *(f"step {row['step']:,.0f}" for row in ends)]
     print_table(headers, [[metric.label, *(metric.text(row.get(metric.key)) for row in ends)] for metric in shown])
     _explain(shown)
-    measured = any(key.startswith(("noise/", "curvature/")) for key in (metric.key for metric in shown))
+    measured = has_geometry(metric.key for metric in shown)
     for remark in [*summary["notes"], *(f"{text}." for text in summary["broken_assumptions"] if measured)]:
         terminal().print(remark)
     if route := _slow_route(summary):
@@ -123,8 +132,8 @@ def print_study(study: Study) -> None:
     from bench.reporting.answer import answer
 
     say, asked = terminal().print, question.question(study)
-    if asked != "paper":
-        say("\n".join(["", *answer(study)]))
+    if asked != "paper" or study.dials.empty:
+        say("\n".join(["", *answer(study)[: 1 if asked == "paper" else None]]))
     if asked == "ranking":
         _print_results(study)
         _print_ranking(study)
@@ -135,7 +144,7 @@ def print_study(study: Study) -> None:
     say()
     if len(study.dials):
         _print_dials(study)
-    elif asked != "ranking":
+    elif asked != "ranking" and study.verdict["judged"]:
         for name in HYPOTHESES:
             found = (f"{key} {_verdict(study.verdict[name][key])}" for key in measured_outcomes(study.conditions))
             say(f"{name.upper()}: " + "; ".join(found))
@@ -239,7 +248,9 @@ def _rows(table: Any, rule: str) -> list[dict[str, Any]]:
 
 def _condition(row: dict[str, Any], outcomes: Mapping[str, str], with_prediction: bool) -> list[str]:
     flags = [f"{row[s]} diverged on {row[f'diverged_{s}']}" for s in ("baseline", "challenger") if row[f"diverged_{s}"]]
-    flags += [f"{row[s]} at its grid's {row[f'edge_{s}']} edge" for s in ("baseline", "challenger") if row[f"edge_{s}"]]
+    flags += [
+        f"{row[s]} at its range's {row[f'edge_{s}']} edge" for s in ("baseline", "challenger") if row[f"edge_{s}"]
+    ]
     losses = f"{number(row['loss_baseline'])} / {number(row['loss_challenger'])}"
     measured = [number(row["predicted"])] * with_prediction + [_interval(row, name) for name in outcomes]
     return [row["condition"], row["challenger"], *measured, losses, "; ".join(flags)]

@@ -47,6 +47,11 @@ def measured_outcomes(table: Any) -> dict[str, str]:
     return {name: label for name, label in OUTCOMES.items() if name != "ratio" or not skipped}
 
 
+def has_geometry(columns: Iterable[str]) -> bool:
+    """Whether noise or curvature was measured. Without them there is no prediction, and its assumptions are idle."""
+    return any(key.startswith(("noise/", "curvature/")) for key in columns)
+
+
 def capitalised(label: str) -> str:
     """For a title. A symbol such as λ, or a user's key such as test/mae, stays as it is."""
     first = label.partition(" ")[0]

@@ -4,12 +4,14 @@ import math
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from bench.report import write_report
+from bench.reporting import study_report
 from bench.reporting.answer import answer
 from bench.reporting.line_chart import chart_figure
 from bench.reporting.optimizer_charts import condition_charts, performance_profile, sweeps
@@ -54,6 +56,17 @@ def test_the_page_opens_with_the_ranking_and_leaves_the_paper_out(twelve, parse,
     for text in ("\n".join(page.texts), printed):
         assert "RuntimeError: muon needs a matrix & got <50%> of $one_" in text
         assert not re.findall("inconclusive|H1|[Pp]redict[^s]|Momentum is|assumption|geometry|‖∇F‖", text)
+
+
+def test_a_study_that_can_judge_the_paper_does_so_after_its_ranking_and_blames_no_momentum(tmp_path, parse):
+    study = made_up_study(
+        tmp_path, optimizers=OPTIMIZERS[:3], workloads={"net": "image"}, rules=["loss"], checkpoints=1, trials=1
+    )
+    assert "Momentum is" in " ".join(study.remarks["text"])
+    page = parse(study_report.write_study_report(replace(study, verdict=study.verdict | {"judged": True})))
+    assert page.ids.index("table-results") < page.ids.index("table-verdicts")
+    assert "Broken assumptions" in page.texts
+    assert "Momentum is" not in " ".join(page.texts)
 
 
 def test_runs_are_counted_apart(twelve):

@@ -39,6 +39,12 @@ def test_the_page_starts_with_the_answer_and_then_the_prediction(reported, parse
     assert [text for text in page.texts if text in paragraphs] == paragraphs
 
 
+def test_a_study_too_small_for_a_verdict_has_its_file_but_shows_no_hypothesis(reported, parse, capsys):
+    print_study(load_study(reported))
+    assert "inconclusive" not in [*parse(reported / "report.html").texts, *capsys.readouterr().out.split()]
+    assert set(pd.read_csv(reported / "tables/verdicts.csv")["verdict"]) == {"inconclusive"}
+
+
 def test_every_link_leads_somewhere_and_every_file_is_linked(reported, parse):
     page = parse(reported / "report.html")
     assert len(set(page.ids)) == len(page.ids)
