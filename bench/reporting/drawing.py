@@ -104,7 +104,9 @@ class _Legend:
         self.columns = next(fitting, 1)
         self.height = self.scale * LINE * math.ceil(len(widths) / self.columns) + 0.05 * bool(widths)
 
-    def place(self, figure: Figure, left: float, top: float, anchor: str = "upper left") -> None:
+    def place(
+        self, figure: Figure, left: float, top: float, anchor: Literal["upper left", "upper center"] = "upper left"
+    ) -> None:
         if self.lines:
             labels = [literal(label, self.letters) for label in self.lines]
             corner: dict[str, Any] = {"bbox_to_anchor": (left + 0.1, top), "bbox_transform": figure.dpi_scale_trans}

@@ -55,8 +55,8 @@ class ConditionCharts:
 
     def over_training(self, key: str, other_rules: bool = False) -> Chart:
         """The seeds that did not diverge, against gradient evaluations if any step takes several."""
-        metric, lines = metrics.metric(key), []
-        for optimizer, rule, rows, lost in self._fresh_runs(other_rules):
+        lines: list[Line] = []
+        for optimizer, rule, rows, lost in (own for own in self._fresh_runs if other_rules or own[1] == self.rule):
             steps, median, least, greatest = by_step(rows["step"][~lost], rows[key][~lost])
             spent = dict(zip(*by_step(rows["step"][~lost], rows[EVALUATIONS][~lost])[:2], strict=True))
             line = Line(optimizer, [spent[step] for step in steps], median, least, greatest)
@@ -69,25 +69,22 @@ class ConditionCharts:
         x = Axis("step" if (self.curves[EVALUATIONS] == self.curves["step"]).all() else "gradient evaluations", "count")
         if costs and max(costs) > FAR_MORE * min(costs):
             x, lines = replace(x, scale="log"), [_after_the_start(line) for line in lines]
-        return self._chart(x, key, lines, score_name(metric), share=0.85)
+        return self._chart(x, key, lines, score_name(metrics.metric(key)), share=0.85)
 
     def sensitivity(self, rule: str) -> Chart:
         """An optimizer that has no step size has no place on this axis."""
         figure, key = self._tuned_for(rule)
         trials = _where(self.tuning, self.tuning["lr"].astype(float) > 0)
         first, last = (trials[name].astype(float) for name in (f"first_{figure}", figure))
-        heights, lines = np.where(np.isnan(first), last, first), []
-        for optimizer in self.looks:
-            own = trials["optimizer"] == optimizer
-            lines += _trial_lines(optimizer, _where(trials, own), heights[own], rule, self._higher(key) is True)
+        groups = _grouped({**trials, "height": np.where(np.isnan(first), last, first)}, "optimizer")
+        higher = self._higher(key) is True
+        lines = [line for (name,), own in groups.items() for line in _trial_lines(name, own, rule, higher)]
         label = TUNED_FOR.get(rule) or score_name(metrics.metric(key))
         return replace(self._chart(Axis("step size", "log"), key, lines, label, share=0.75), shape="points")
 
     def expected_best(self) -> Chart:
-        rows, lines = _where(self.budget, self.budget["rule"] == self.rule), []
-        for optimizer in self.looks:
-            if len((own := _where(rows, rows["optimizer"] == optimizer))["budget"]):
-                lines.append(Line(optimizer, _floats(own["budget"]), _floats(own["expected"])))
+        groups = _grouped(_where(self.budget, self.budget["rule"] == self.rule), "optimizer")
+        lines = [Line(name, _floats(own["budget"]), _floats(own["expected"])) for (name,), own in groups.items()]
         key = self._tuned_for(self.rule)[1]
         label = f"best {score_name(metrics.metric(key))}"
         return self._chart(Axis("tuning budget in trials", "count"), key, lines, label, share=0.85)
@@ -111,19 +108,16 @@ class ConditionCharts:
         known = {"loss": False, "accuracy": True, self.reported.rpartition("/")[2]: bool(self.results["higher"][0])}
         return known.get(key.rpartition("/")[2])
 
-    def _fresh_runs(self, other_rules: bool) -> Iterator[tuple[str, str, Columns, np.ndarray]]:
+    @cached_property
+    def _fresh_runs(self) -> list[tuple[str, str, Columns, np.ndarray]]:
         """Each optimizer's rows under each rule that chose anew, with whether each row's run diverged."""
-        rules = dict.fromkeys([self.rule, *(self.outcomes["rule"] if other_rules else ())])
-        for optimizer in self.looks:
-            seen = set()
-            for rule in rules:
-                runs, rows = (
-                    _where(table, (table["optimizer"] == optimizer) & (table["rule"] == rule))
-                    for table in (self.outcomes, self.curves)
-                )
-                if len(rows["seed"]) and runs["folder"][0] not in seen:
-                    seen.add(runs["folder"][0])
-                    yield optimizer, rule, rows, np.isin(rows["seed"], runs["seed"][runs["status"] == "diverged"])
+        outcomes, curves = (_grouped(table, "optimizer", "rule") for table in (self.outcomes, self.curves))
+        found: dict[tuple[str, str], tuple[str, str, Columns, np.ndarray]] = {}
+        for optimizer, rule in sorted(curves, key=lambda pair: pair[1] != self.rule):
+            runs, rows = outcomes[optimizer, rule], curves[optimizer, rule]
+            lost = np.isin(rows["seed"], runs["seed"][runs["status"] == "diverged"])
+            found.setdefault((optimizer, runs["folder"][0]), (optimizer, rule, rows, lost))
+        return [*found.values()]
 
 
 def condition_charts(study: Study) -> dict[str, ConditionCharts]:
@@ -193,9 +187,10 @@ def _sweep(key: str, conditions: Sequence[ConditionCharts]) -> Chart:
     return Chart("", x, Axis(score_name(metric), metric.scale), lines, first.looks, "points", higher, 1.0, untrained)
 
 
-def _trial_lines(optimizer: str, trials: Columns, heights: np.ndarray, rule: str, higher: bool) -> Iterator[Line]:
+def _trial_lines(optimizer: str, trials: Columns, rule: str, higher: bool) -> Iterator[Line]:
     """Where other keys vary too, the line joins the best trial at each step size, or in each range of step sizes."""
-    rates, stable = trials["lr"].astype(float), (trials["diverged"] == 0) & np.isfinite(heights)
+    rates, heights = trials["lr"].astype(float), trials["height"]
+    stable = (trials["diverged"] == 0) & np.isfinite(heights)
     gated = stable & trials["gated"].astype(bool) & (rule == "gradient")
     groups = rates
     if len(set(trials["variant"])) > 1 and pd.notna(trials["number"]).any():
@@ -221,6 +216,13 @@ def _floats(values: np.ndarray) -> list[float]:
 
 def _columns(table: pd.DataFrame) -> Columns:
     return {str(name): column.to_numpy() for name, column in table.items()}
+
+
+def _grouped(table: Columns, *keys: str) -> dict[tuple[str, ...], Columns]:
+    places = defaultdict(list)
+    for place, group in enumerate(zip(*(table[key] for key in keys), strict=True)):
+        places[group].append(place)
+    return {group: _where(table, np.array(own)) for group, own in places.items()}
 
 
 def _where(table: Columns, kept: np.ndarray) -> Columns:

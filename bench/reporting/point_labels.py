@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.transforms import Bbox
 
-from bench.reporting.style import MUTED, literal
+from bench.reporting.style import MUTED, Look, literal
 
 SIZE, LETTER, GAP = 6.5, 3.9, 4.0  # in points: the type, about the width of a letter, and the room around a point
 LETTERS, MOST = 24, 30  # in a name, and names on a panel
@@ -31,7 +31,7 @@ def label_points(axes: Axes, points: Sequence[tuple[str, Line2D]]) -> None:
             box = Bbox([places[index] + offset - size / 2, places[index] + offset + size / 2])
             if frame.contains(*box.min) and frame.contains(*box.max) and not box.count_overlaps(taken):
                 taken.append(box)
-                look = {"size": SIZE, "color": MUTED, "ha": "left" if side[0] > 0 else "right", "va": "center"}
+                look: Look = {"size": SIZE, "color": MUTED, "ha": "left" if side[0] > 0 else "right", "va": "center"}
                 shift = side[0] * GAP, offset[1]
                 axes.annotate(literal(name, LETTERS), data[index], shift, textcoords="offset points", **look)
                 break

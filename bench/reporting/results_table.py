@@ -5,6 +5,7 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median
 
 from bench import metrics
@@ -27,7 +28,7 @@ WORDS = {
 MOST_DIGITS = 5  # significant ones, of a column's best mean
 HEADER = 16  # letters on a line of a header
 COLUMN, PAGE = 52, 124  # about the letters that fit across a paper's column, and across its page
-PAGE_LINES = 48  # of a table
+MOST_COLUMNS, PAGE_LINES = 12, 48  # of a table on one page
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Scores:
         width = max(HEADER, len(self.name) // 4)
         return [*textwrap.wrap(self.name, width, break_on_hyphens=False), *textwrap.wrap(self.measure, HEADER + 4)]
 
-    @property
+    @cached_property
     def letters(self) -> int:
         return 2 + max(*(len(line) * 7 // 8 for line in self.header), *(len(cell.text) for cell in self.cells))
 
@@ -83,8 +84,8 @@ class Results:
 
     def blocks(self) -> list[Sequence[Scores]]:
         """The columns, in the fewest equal groups that each fit across a page."""
-        for count in range(1, len(self.columns) + 1):
-            size = math.ceil(len(self.columns) / count)
+        for most in range(MOST_COLUMNS, 0, -1):
+            size = math.ceil(len(self.columns) / math.ceil(len(self.columns) / most))
             found = [self.columns[start : start + size] for start in range(0, len(self.columns), size)]
             if max(map(self._letters, found)) <= PAGE:
                 break

@@ -65,8 +65,9 @@ def ranking(study: Study) -> Table:
     columns += [Column("speedup_gradients", "in gradients", "interval"), RATIO]
     columns += [Column(key, key, "count") for key in ("lost", "defeats", "failed")]
     columns += [Column("seconds_per_step", "seconds per step"), Column("trials", "trials", "count")]
+    several = table["rule"].nunique() > 1
     says = {
-        "rule": table["rule"].nunique() > 1,
+        "rule": several,
         "mean_rank": held_out,
         "speedup_gradients": any(row["gradients_per_step"] > 1 for row in rows),
         "ratio": "ratio" in measured_outcomes(study.conditions) and bears_on_the_paper(study),
@@ -76,7 +77,7 @@ def ranking(study: Study) -> Table:
         "held_out": "by the mean, over the workloads, of the rank in held-out results",
         "speedup": f"fewest conditions lost or failed first, then the largest speed-up over {baseline}",
     }
-    by_rule = [orders[by] + f" ({listed(own.unique())})" * says["rule"] for by, own in table.groupby("by")["rule"]]
+    by_rule = [orders[str(by)] + f" ({listed(own.unique())})" * several for by, own in table.groupby("by")["rule"]]
     caption = (
         f"The ranking: {'; or '.join(by_rule)}. Brackets are 95% intervals. An optimizer has a defeat in a condition "
         "where a fresh run diverged or never improved, and has lost it if every one did. Trials are the settings "

@@ -18,7 +18,7 @@ from bench.config.settings import Logger
 from bench.errors import InputError
 from bench.reporting.answer import answer
 from bench.reporting.results_table import results_table
-from bench.reporting.wandb.privacy import private_config, private_text
+from bench.reporting.wandb.privacy import private_config, private_study, private_text
 from bench.reporting.wandb.process import send
 from bench.results import load_study
 from tests.made_up import made_up_study
@@ -97,7 +97,7 @@ def test_study_is_sent_once_with_a_report_of_what_exists(study, online, capsys):
     headline = stored.conditions[stored.conditions["rule"] == "loss"]
     points = [(row["log₂ predicted ratio"], row["log₂ ‖∇F‖₁ ratio"]) for row in overview.table("headline_ratio")]
     np.testing.assert_allclose(2 ** np.array(points), headline[["predicted", "ratio"]])
-    assert set(answer(stored)) <= {node.get("text") for node in nodes(spec)}
+    assert set(answer(private_study(stored))) <= {node.get("text") for node in nodes(spec)}
     assert f"/adagrad-bench/reports/report--{next(iter(online.reports))}" in capsys.readouterr().out
 
     assert "confidential" in stored.conditions["condition"][0]
