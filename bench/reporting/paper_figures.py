@@ -51,7 +51,8 @@ def families(study: Study, conditions: Mapping[str, ConditionCharts]) -> list[Fa
         _family(
             "step-size-sensitivity",
             "Sensitivity to the step size",
-            "Each trial's result on the tuning seeds against its step size. A ring marks the choice.",
+            "Each trial's result on the tuning seeds against its step size. A ring marks the choice"
+            + (", which the confirming seeds decided." if protocol.get("confirming_seeds") else "."),
             (own.sensitivity(own.rule) for own in each),
         ),
         _family(

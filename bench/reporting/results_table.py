@@ -106,7 +106,7 @@ class Results:
             [
                 r"% It needs booktabs. Outside a float it makes its own, with a caption. Inside one, it is a tabular.",
                 r"\ifcsname @captype\endcsname \long\def\benchtable#1#2{#2}%",
-                rf"\else \long\def\benchtable#1#2{{\begin{{{kind}}}[tp]\centering#1\smallskip#2\end{{{kind}}}}}\fi",
+                rf"\else \long\def\benchtable#1#2{{\begin{{{kind}}}[tp]\centering#1\medskip#2\end{{{kind}}}}}\fi",
                 r"% With graphicx, it shrinks if it would not fit.",
                 r"\def\benchfit#1{{\footnotesize\setlength{\tabcolsep}{5pt}\sbox0{#1}\ifdim\wd0>\linewidth",
                 r"  \ifdefined\resizebox \sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi\usebox0}}%",
