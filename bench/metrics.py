@@ -15,6 +15,7 @@ from bench.theory import predictors as paper
 Row = Mapping[str, float]
 Scale = Literal["log", "linear", "percent", "count"]
 HELD_OUT = ("test", "validation")
+EVALUATIONS = "gradient_evaluations"  # of training so far. A row has it only where it differs from the step.
 
 
 class Detail(IntEnum):
@@ -146,7 +147,7 @@ METRICS = [
     *_ALWAYS,
     Metric("validation/loss", "validation loss", panel=LOSS),
     Metric("validation/accuracy", "validation accuracy", panel=ACCURACY, scale="percent"),
-    Metric("gradient_evaluations", "gradient evaluations", detail=FILE, scale="count"),
+    Metric(EVALUATIONS, "gradient evaluations", detail=FILE, scale="count"),
     Metric("grad/examples", "examples behind ∇F and σ", detail=FILE, scale="count"),
     Metric("grad/noise_floor", "noise floor of ‖∇F‖₁", detail=FILE),
     Metric("grad/phi_rms", "density of the gradient's root mean square", "φ_rms", DENSITIES, FIGURE),

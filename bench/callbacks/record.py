@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from bench.metrics import EVALUATIONS
 from bench.probes.geometry import Geometry
 from bench.probes.saving import BLOWN_UP as BLOWN_UP
 from bench.probes.saving import has_diverged, summary_of, write_vectors
 from bench.results.run_folder import RunFolder
 
 Row = dict[str, float]
-EVALUATIONS = "gradient_evaluations"  # of training so far. A row has it only where it differs from the step.
 
 
 @dataclass

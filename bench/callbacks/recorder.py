@@ -14,10 +14,11 @@ import torch
 from bench import progress
 from bench.callbacks.foreign import Foreign, Source, device_of
 from bench.callbacks.loop import Loop
-from bench.callbacks.record import EVALUATIONS, Reading, Record, Row
+from bench.callbacks.record import Reading, Record, Row
 from bench.callbacks.request import Request
 from bench.callbacks.subject import MemberSnapshot, Subject, evaluation_weights
 from bench.errors import InputError
+from bench.metrics import EVALUATIONS
 from bench.probes.geometry import Geometry
 from bench.probes.layout import is_lazy
 from bench.probes.noise import examined_with_noise, gradient_noise

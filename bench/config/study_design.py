@@ -32,7 +32,7 @@ class Workload(NamedTuple):
     swept: Collection[str]  # the keys whose values are in its name
 
 
-class Setting(NamedTuple):
+class Treatment(NamedTuple):
     """What is done to a workload: a basis, or one dose of a dial."""
 
     basis: str
@@ -59,33 +59,36 @@ def read_design(path: Path, overrides: Keys) -> Design:
     lines, dials = _lines(content, "workloads"), _lines(content, "dials") if content["dials"] else {}
     only = [one_of("only", name, [*lines, *dials]) for name in listed(content["only"])]
     dials = {name: dials[name] for name in [name for name in only if name in dials] or dials}
-    settings, datasets = _settings_of(content, dials, lines, everywhere), _datasets(content, lines)
+    treatments, datasets = _treatments(content, dials, lines, everywhere), _datasets(content, lines)
     metrics = _metrics(content, lines)
     paths = {
         one_of("paths", k.partition(".")[2], choices("data")): v for k, v in content.items() if k.startswith("paths.")
     }
     conditions: list[Condition] = []
     for workload in _workloads(content, [name for name in only if name in lines], everywhere):
-        for setting in (each for each in settings if workload.line in (each.only or lines)):
-            place = f"{workload.unit} / {setting.dial}" if setting.dial else workload.unit
+        for treatment in (each for each in treatments if workload.line in (each.only or lines)):
+            place = f"{workload.unit} / {treatment.dial}" if treatment.dial else workload.unit
             with within(place):
-                for key in setting.keys.keys() & workload.swept:
+                for key in treatment.keys.keys() & workload.swept:
                     raise InputError(f"the dial sets {key}, which the workload sweeps too. Leave it to one of them.")
-                keys = _with_data(overlaid(workload.keys, setting.keys), paths, protocol)
+                keys = _with_data(overlaid(workload.keys, treatment.keys), paths, protocol)
             arms = tuple(replace(arm, metric=metrics.get(workload.line)) for arm in arms_of(place, keys, optimizers))
-            data, judged = arms[0].settings.data, workload.judged and not setting.dial
-            dataset = datasets.get(workload.line, data.name if data else workload.line)
-            about = (
-                dataset,
-                setting.dial,
-                setting.dose,
-                workload.line,
-                {key: keys[key] for key in workload.swept if key in keys},
+            data = arms[0].settings.data
+            condition = Condition(
+                workload=workload.unit if treatment.dial else workload.name,  # a dial has a slope for each dimension
+                unit=workload.unit,
+                basis=treatment.basis,
+                judged=workload.judged and not treatment.dial,
+                arms=arms,
+                dataset=datasets.get(workload.line, data.name if data else workload.line),
+                dial=treatment.dial,
+                dose=treatment.dose,
+                line=workload.line,
+                swept={key: keys[key] for key in workload.swept if key in keys},
             )
-            name = workload.unit if setting.dial else workload.name  # a dial has a slope for each dimension
             # An override such as steps=100 can turn a repeat into the very workload that it repeats.
-            if workload.judged or setting.dial or all(arms != earlier.arms for earlier in conditions):
-                conditions.append(Condition(name, workload.unit, setting.basis, judged, arms, *about))
+            if workload.judged or treatment.dial or all(arms != earlier.arms for earlier in conditions):
+                conditions.append(condition)
             if len(conditions) * sum(len(arm.variants) for arm in arms) > MAX_ARMS:
                 raise InputError(f"A study may have {MAX_ARMS:,} pairs of condition and optimizer, and this has more.")
     require(bool(conditions), "only", only, "a choice that leaves a condition")
@@ -160,7 +163,7 @@ def _lines(content: Keys, kind: str) -> Keys:
     return {str(name): line for name, line in content[kind].items()}
 
 
-def _settings_of(content: Keys, dials: Keys, workloads: Collection[str], everywhere: Keys) -> list[Setting]:
+def _treatments(content: Keys, dials: Keys, workloads: Collection[str], everywhere: Keys) -> list[Treatment]:
     bases = [basis for line in listed(content["bases"]) for basis in _bases(str(line))]
     require(0 < len(bases) == len({each.basis for each in bases}), "bases", content["bases"], "a list without repeats")
     if not dials:
@@ -172,13 +175,13 @@ def _settings_of(content: Keys, dials: Keys, workloads: Collection[str], everywh
     return [dose for name, axes in lines.items() for dose in _doses(name, axes, workloads, everywhere)]
 
 
-def _bases(line: str) -> Iterator[Setting]:
+def _bases(line: str) -> Iterator[Treatment]:
     for keys in combinations(axes_of("bases", line, f"basis={line.removeprefix('basis=')}")):
         name = " ".join([str(keys["basis"]).lower(), *(f"{k}={v}" for k, v in keys.items() if k != "basis")])
-        yield Setting(name, keys)
+        yield Treatment(name, keys)
 
 
-def _doses(dial: str, axes: Sequence[Axis], workloads: Collection[str], everywhere: Keys) -> Iterator[Setting]:
+def _doses(dial: str, axes: Sequence[Axis], workloads: Collection[str], everywhere: Keys) -> Iterator[Treatment]:
     """The command line replaces a dial's keys as it does a workload's, but leaves it its doses."""
     lists = [axis.key for axis in axes if len(axis.values) > 1]
     with within(f"dials, {dial}"):
@@ -189,7 +192,7 @@ def _doses(dial: str, axes: Sequence[Axis], workloads: Collection[str], everywhe
         for keys in combinations(axes):
             keys |= {key: everywhere[key] for key in keys if key in everywhere and key not in lists}
             only = [one_of("only", name, workloads) for name in listed(keys.pop("only", None))]
-            yield Setting(str(keys.get("basis", "plain")).lower(), keys, dial, str(keys[lists[0]]), only)
+            yield Treatment(str(keys.get("basis", "plain")).lower(), keys, dial, str(keys[lists[0]]), only)
 
 
 def _workloads(content: Keys, only: Sequence[str], everywhere: Keys) -> Iterator[Workload]:

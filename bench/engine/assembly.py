@@ -29,7 +29,7 @@ from bench.probes.batch import placed
 from bench.probes.curvature import default_curvature_examples, smoothness_of
 from bench.probes.examples import Examples
 from bench.probes.gradient import full_gradient
-from bench.probes.isolation import own_randomness
+from bench.probes.isolation import CPU, own_randomness
 from bench.probes.objective import Objective
 from bench.probes.traits import Traits
 from bench.problem import SPLITS, Problem
@@ -38,7 +38,6 @@ from bench.state import is_users
 if TYPE_CHECKING:
     from data.dataset import Dataset
 
-CPU = torch.device("cpu")
 PLAIN = Part("plain", "bench.engine.basis.plain")
 SGD = Part("sgd", "bench.builtin.optim.sgd.SGD")
 MOST_TENSORS = 20_000  # parameter tensors of one model

@@ -14,14 +14,14 @@ from bench.config.checks import typed
 from bench.config.identity import family
 from bench.config.plugins import load_data
 from bench.config.settings import Injection, Part, Probing, Settings
-from bench.engine.assembly import CPU, PLAIN, SGD, build_task, first_step_of, name_of, noisy_coordinates, within_limits
+from bench.engine.assembly import PLAIN, SGD, build_task, first_step_of, name_of, noisy_coordinates, within_limits
 from bench.engine.basis import Start
 from bench.engine.remarks import notes_on
 from bench.engine.route import ShortcutError
 from bench.engine.trial import needs_graph
 from bench.errors import InputError
 from bench.probes.batch import tensors_of
-from bench.probes.isolation import own_randomness
+from bench.probes.isolation import CPU, own_randomness
 
 
 def check(settings: Settings) -> None:

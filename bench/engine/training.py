@@ -16,7 +16,7 @@ from torch import Tensor
 
 from bench import signals
 from bench.callbacks.probes import build_probes
-from bench.callbacks.record import EVALUATIONS, Reading, Record
+from bench.callbacks.record import Reading, Record
 from bench.config.identity import provenance
 from bench.config.settings import Machine
 from bench.engine.assembly import build_task
@@ -25,6 +25,7 @@ from bench.engine.optimizers import rule_of
 from bench.engine.plan import Job, Plan, build_cohort
 from bench.engine.remarks import broken_assumptions, notes_on
 from bench.engine.task import Trainee
+from bench.metrics import EVALUATIONS
 from bench.probes.fast.threads import using_threads
 from bench.probes.isolation import own_randomness, tensor_float
 from bench.results.checkpoints import is_plain, write_checkpoint

@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,15 +10,24 @@ from typing import Any
 import torch
 
 from bench import __version__, signals
-from bench.config.identity import family
-from bench.config.settings import Machine, Probing, Settings, digest
+from bench.config.settings import Machine, Settings
 from bench.config.sources import libraries_of
-from bench.engine.assembly import SGD
 from bench.engine.execution import execute
 from bench.engine.plan import Job
 from bench.engine.training import Observer
 from bench.errors import FolderError, InputError, one_line
 from bench.experiment import search, tuning
+from bench.experiment.arm_runs import (
+    Kind,
+    at_start,
+    family_name,
+    for_comparison,
+    for_race,
+    for_tuning,
+    is_tuned,
+    record_name,
+    variants_of,
+)
 from bench.experiment.design import STEP_SIZE, Arm, Protocol
 from bench.experiment.extra import Springs
 from bench.experiment.outcomes import Curve
@@ -26,76 +35,8 @@ from bench.experiment.search import Draw, draws, ranges_of, starting_rates
 from bench.experiment.tuning import Point, Trial
 from bench.results.arm_record import Runs, baseline_path, broken_assumptions, seconds_per_step, stored_run
 from bench.results.faults import why_arm_outdated
-from bench.results.files import slug
 from bench.results.study_folder import StudyFolder
 from bench.results.study_records import ArmRecord, BaselinePath, Choice, Race, StoredRun
-
-FINER = 4  # times as many checkpoints in a comparison as in tuning
-RACE_CHECKPOINTS = 10
-
-Kind = Callable[[Settings, Protocol], Settings]  # gives a run the probes that its purpose needs
-
-
-def lean(settings: Settings, protocol: Protocol) -> Settings:
-    """Tuning needs only the loss, and the gradient if a rule tunes for it."""
-    names = ("every", "count", "spacing", "examples", "test", "each_step")
-    kept = {name: getattr(settings.probes, name) for name in names}
-    probes = Probing(gradient="gradient" in protocol.rules, noise=False, curvature=False, save="none", **kept)
-    return replace(settings, probes=probes)
-
-
-def fine(settings: Settings, protocol: Protocol, test_curves: bool) -> Settings:
-    """For the comparison, whose outcomes are read off the curves and not only off their ends."""
-    probes = lean(settings, protocol).probes
-    if not probes.each_step:
-        finer = {"every": max(1, probes.every // FINER)} if probes.every else {"count": probes.count * FINER}
-        probes = replace(probes, **finer)  # type: ignore[arg-type]
-    return replace(settings, probes=replace(probes, test="all") if test_curves else probes)
-
-
-def race(settings: Settings, protocol: Protocol) -> Settings:
-    probes = Probing(gradient=False, noise=False, curvature=False, save="none", test="ends", count=RACE_CHECKPOINTS)
-    probes = replace(probes, spacing="early", examples=settings.probes.examples)
-    return replace(settings, steps=min(protocol.race or settings.steps, settings.steps), probes=probes)
-
-
-def start(settings: Settings) -> Settings:
-    """The initial weights alone, with every probe. They are the same for every optimizer."""
-    return replace(settings, steps=0, optim=SGD, lr=1.0)
-
-
-def family_name(settings: Settings) -> str:
-    """Runs are filed by what they are and not by the study's names, so renaming or adding repeats nothing."""
-    words = "-".join([*settings.workload, settings.basis.name, settings.optim.name])
-    return f"{slug(words)[:80]}-{family(settings)[:10]}"
-
-
-def families(arm: Arm, protocol: Protocol) -> set[str]:
-    """Every family in which the arm may have runs."""
-    kinds: list[Kind] = [lean, partial(fine, test_curves=arm.test_curves), *[race] * bool(protocol.race)]
-    variants = [arm.settings, *variants_of(arm, protocol).values()]
-    runs = [kind(settings, protocol) for settings in variants for kind in kinds]
-    return set(map(family_name, [*runs, *([start(arm.settings)] if arm.extra else variants)]))
-
-
-def variants_of(arm: Arm, protocol: Protocol) -> Mapping[str, Settings]:
-    """All that its trials differ in, but for the step size."""
-    return {draw.variant: draw.settings for draw in draws(arm, protocol)} if protocol.budget else arm.variants
-
-
-def record_name(arm: Arm, protocol: Protocol, path: bool) -> str:
-    """The family of the arm's first runs, and a suffix that changes with anything that could change its record."""
-    probed = path or arm.extra  # the probes size the extra coordinates
-    variants = {words: [family(s if probed else lean(s, protocol)), s.lr] for words, s in arm.variants.items()}
-    rest = [{key: value for key, value in asdict(replace(arm, variants={})).items() if key != "optimizer"}]
-    rest += [asdict(protocol) | {"path": path, "ranges": list(arm.ranges)}]
-    first = lean(arm.settings, protocol) if is_tuned(arm) else fine(arm.settings, protocol, arm.test_curves)
-    return f"{family_name(first)}-{digest([variants, *rest])[:10]}"
-
-
-def is_tuned(arm: Arm) -> bool:
-    """Whether there is anything to choose."""
-    return bool(arm.ranges or starting_rates(arm)) or len(arm.variants) * len(arm.rates or [None]) > 1
 
 
 @dataclass(frozen=True)
@@ -111,7 +52,7 @@ class StudyRunner:
         """Whether the arm has a record that this release would not compute differently."""
         if not self.folder.has_record(name := record_name(arm, self.protocol, path)):
             return False
-        settings = arm.settings if path else lean(arm.settings, self.protocol)
+        settings = arm.settings if path else for_tuning(arm.settings, self.protocol)
         return not why_arm_outdated(settings.config(), self.folder.record(name))
 
     def complete(self, arm: Arm, path: bool) -> None:
@@ -162,7 +103,7 @@ class _ArmRunner:
     def record(self) -> tuple[ArmRecord, Trial]:
         """The record, and the trial that the probes follow. With no stable one, a start is left to predict from."""
         arm, protocol = self.arm, self.study.protocol
-        attempt = partial(self._attempt, lean)
+        attempt = partial(self._attempt, for_tuning)
         explored = self._explore(protocol, attempt)
         if starting_rates(arm) and not protocol.budget:
             explored = tuning.refined(explored, protocol, attempt)
@@ -170,7 +111,7 @@ class _ArmRunner:
         untuned = Trial(next(iter(arm.variants)), (arm.rates or [arm.settings.lr])[0], 0)
         choices = {rule: tuning.choose(trials, rule, protocol.gate) if trials else untuned for rule in protocol.rules}
         points = list(dict.fromkeys(choice.point for choice in choices.values() if choice))
-        kind = partial(fine, test_curves=arm.test_curves)
+        kind = partial(for_comparison, test_curves=arm.test_curves)
         runs = self._run(kind, points, protocol.comparison_seeds, keep_weights=True)
         folders = [folder for own in runs.values() for folder in own.values()]
         confirming = sum(trial.confirmed for trial in trials) * len(protocol.confirming_seeds)
@@ -243,10 +184,10 @@ class _ArmRunner:
     def _race(self, untuned: Trial) -> Race:
         """A short run on the tuning seeds, tuned for its own last loss, and with no knowledge of the long one."""
         protocol = replace(self.study.protocol, rules=("loss",))
-        trials, runs = self._explore(protocol, partial(self._attempt, race)) or [untuned], []
+        trials, runs = self._explore(protocol, partial(self._attempt, for_race)) or [untuned], []
         if best := tuning.choose(trials, "loss", protocol.gate) if is_tuned(self.arm) else untuned:
-            runs = self._stored(*best.point, self._run(race, [best.point], protocol.tuning_seeds)[best.point])
-        steps = race(self.arm.settings, protocol).steps
+            runs = self._stored(*best.point, self._run(for_race, [best.point], protocol.tuning_seeds)[best.point])
+        steps = for_race(self.arm.settings, protocol).steps
         return Race(steps=steps, tuning_runs=len(trials) * len(protocol.tuning_seeds), runs=runs)
 
     def path(self, choice: Trial) -> BaselinePath:
@@ -269,7 +210,7 @@ class _ArmRunner:
 
     @cached_property
     def _start(self) -> BaselinePath:
-        return self._geometry(start(self.arm.settings))
+        return self._geometry(at_start(self.arm.settings))
 
     @cached_property
     def _springs(self) -> Springs:

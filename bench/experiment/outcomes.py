@@ -9,11 +9,11 @@ import numpy as np
 from scipy import special
 
 from bench import metrics
+from bench.metrics import EVALUATIONS
 from bench.results.study_records import StoredRun
 
 CONFIDENCE = 0.95
 DEFEAT = 2.0  # the factor by which a seed's defeat stands beyond the other seeds
-EVALUATIONS = "gradient_evaluations"
 
 
 @dataclass(frozen=True)

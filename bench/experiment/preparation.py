@@ -9,7 +9,7 @@ from bench.config.settings import Settings
 from bench.engine.assembly import SGD
 from bench.engine.refusal import check, check_scores
 from bench.errors import InputError, one_line
-from bench.experiment.arms import families, family_name, lean, record_name
+from bench.experiment.arm_runs import families, family_name, for_tuning, record_name
 from bench.experiment.design import STEP_SIZE, Arm, Condition, Design, Protocol
 from bench.experiment.search import draws, ranges_of, starting_rates
 from bench.results.study_folder import StudyFolder
@@ -39,7 +39,7 @@ def verify(design: Design, strict: bool = False) -> None:
             except InputError as error:
                 raise InputError(f"In {condition.name}, with {arm.optimizer}: {error}") from error
             for settings in () if condition.dial else arm.variants.values():  # several dials start from one network
-                other = owners.setdefault(family_name(lean(settings, design.protocol)), condition.name)
+                other = owners.setdefault(family_name(for_tuning(settings, design.protocol)), condition.name)
                 if other != condition.name:
                     raise InputError(f"{other} and {condition.name} are the same condition. Remove one.")
 

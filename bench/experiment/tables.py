@@ -11,12 +11,13 @@ import pandas as pd
 from bench.experiment.budget import budget_rows
 from bench.experiment.claims import claims
 from bench.experiment.comparison import compare, curves_of, for_pair, path_curves, predictions, race, seed_rows
-from bench.experiment.outcomes import EVALUATIONS, outcomes_of
+from bench.experiment.outcomes import outcomes_of
 from bench.experiment.performance import performance_rows
 from bench.experiment.ranking import rank
 from bench.experiment.scoring import score_predictors
 from bench.experiment.standings import Standings, reported_measure, score_rows
 from bench.experiment.verdict import changed_verdicts, verdicts
+from bench.metrics import EVALUATIONS
 from bench.results.dials import pair_of
 from bench.results.faults import fault_of_arm
 from bench.results.study_folder import COMPARISON, StudyFolder

@@ -13,8 +13,9 @@ from bench.engine.cohort import Cohort
 from bench.engine.plan import build_cohort, choose_route
 from bench.engine.route import ShortcutError
 from bench.engine.task import Task
-from bench.experiment.arms import StudyRunner, families, fine, is_tuned, lean, race
-from bench.experiment.design import LocalLauncher
+from bench.experiment.arm_runs import families, for_comparison, for_race, for_tuning, is_tuned
+from bench.experiment.arms import StudyRunner
+from bench.experiment.design import Arm, LocalLauncher, Protocol
 from bench.experiment.search import draws, starting_rates
 from bench.experiment.tuning import GROWTH, LEADERS
 from bench.launchers.local import Assignment, capacity
@@ -72,26 +73,13 @@ def estimate(assignments: Sequence[Assignment], runner: StudyRunner, launcher: L
             if (shared := frozenset(families(arm, protocol))) in counted and arm.extra:
                 continue  # another dose of extra coordinates, which has nearly all of its runs in common with that one
             counted.add(shared)
-            settings = arm.settings
-            centre = next(iter((starting_rates(arm) or {}).values()), None) or (arm.rates or [settings.lr])[0]
-            grid = len(arm.variants) * (protocol.grid + GROWTH if starting_rates(arm) else len(arm.rates or [None]))
-            if protocol.budget and is_tuned(arm):
-                drawn = [draw.settings for draw in draws(arm, protocol)]
-                settings = min(drawn, key=lambda each: each.lr or 0)
-                grid, centre = len(drawn), settings.lr
-            plain = replace(settings, lr=centre, basis=PLAIN, probes=Probing())
-            speed = _speed(plain, min(grid, MEMBERS), replace(runner.machine, compile=False), device, launcher.threads)
-            trials = grid + 2 * len(arm.variants) * len(protocol.rules) * bool(
-                starting_rates(arm) and not protocol.budget
-            )
-            leaders = min(
-                trials, LEADERS * len(protocol.rules) if protocol.budget else LEADERS + len(protocol.rules) - 1
-            )
-            tuned = (trials * len(protocol.tuning_seeds) + leaders * len(protocol.confirming_seeds)) * (trials > 1)
-            raced = grid * len(protocol.tuning_seeds) * bool(protocol.race)
-            compared = min(trials, len(protocol.rules)) * len(protocol.comparison_seeds)
+            settings, tried = _first_round(arm, protocol)
+            plain = replace(settings, basis=PLAIN, probes=Probing())
+            speed = _speed(plain, min(tried, MEMBERS), replace(runner.machine, compile=False), device, launcher.threads)
+            tuned, raced, compared = _runs(arm, protocol, tried)
             path = len(protocol.tuning_seeds) * (arm.optimizer == assignment.baseline)
-            kinds = (tuned, lean), (raced, race), (compared, partial(fine, test_curves=arm.test_curves))
+            in_comparison = partial(for_comparison, test_curves=arm.test_curves)
+            kinds = (tuned, for_tuning), (raced, for_race), (compared, in_comparison)
             seconds += sum(runs * speed.seconds(kind(settings, protocol)) for runs, kind in kinds)
             seconds += path * speed.seconds(settings)
             disk += (tuned + raced + compared + path) * RUN_BYTES + 4 * speed.dimension * (compared + 8 * path)
@@ -99,6 +87,28 @@ def estimate(assignments: Sequence[Assignment], runner: StudyRunner, launcher: L
         durations.append(seconds)
     lanes = torch.cuda.device_count() if device.type == "cuda" else launcher.workers or capacity(0, launcher.threads)
     return Estimate(tuning, comparison, paths, max([sum(durations) / lanes, *durations]), disk)
+
+
+def _first_round(arm: Arm, protocol: Protocol) -> tuple[Settings, int]:
+    """A trial that is unlikely to diverge, and how many the arm has before any is refined or confirmed."""
+    if protocol.budget and is_tuned(arm):
+        drawn = [draw.settings for draw in draws(arm, protocol)]
+        return min(drawn, key=lambda settings: settings.lr or 0), len(drawn)
+    if centres := starting_rates(arm):
+        return replace(arm.settings, lr=next(iter(centres.values()))), len(centres) * (protocol.grid + GROWTH)
+    rates = arm.rates or [arm.settings.lr]
+    return replace(arm.settings, lr=rates[0]), len(arm.variants) * len(rates)
+
+
+def _runs(arm: Arm, protocol: Protocol, tried: int) -> tuple[int, int, int]:
+    """Those of the arm's tuning, of its race and of its comparison, where its first round has `tried` trials."""
+    rules, seeds = len(protocol.rules), len(protocol.tuning_seeds)
+    if protocol.budget:
+        trials, leaders = tried, LEADERS * rules
+    else:
+        trials, leaders = tried + 2 * len(arm.variants) * rules * bool(starting_rates(arm)), LEADERS + rules - 1
+    tuned = trials * seeds + min(trials, leaders) * len(protocol.confirming_seeds) if trials > 1 else 0
+    return tuned, tried * seeds * bool(protocol.race), min(trials, rules) * len(protocol.comparison_seeds)
 
 
 @cache

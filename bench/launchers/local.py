@@ -20,7 +20,8 @@ from bench import machine, progress, signals
 from bench.engine.assembly import choose_device
 from bench.engine.process import keep_freed_memory
 from bench.errors import InputError
-from bench.experiment.arms import StudyRunner, families, record_name
+from bench.experiment.arm_runs import families, record_name
+from bench.experiment.arms import StudyRunner
 from bench.experiment.design import Arm, Design, LocalLauncher, Protocol
 from bench.probes.fast.threads import using_threads
 

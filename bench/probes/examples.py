@@ -198,11 +198,11 @@ class Examples:
         return [inner for block in self.blocks if isinstance(block, Items) for inner in datasets_in(block.dataset)]
 
 
-def is_random(read: Callable[[], Batch], device: torch.device = CPU) -> bool:
+def is_random(read: Callable[[], Batch]) -> bool:
     """Whether reading twice gives different tensors."""
     reads = []
     for seed in (0, 1):
-        with own_randomness(device, seed):
+        with own_randomness(CPU, seed):
             reads.append([tensor.to_dense() for tensor in tensors_of(read())])
     return not all(a.shape == b.shape and torch.allclose(a, b, 0, 0, True) for a, b in zip(*reads, strict=False))
 

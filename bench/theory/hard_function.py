@@ -52,9 +52,9 @@ class HardFunction:
         at_knots = self.slope * self.knots[:, :-1] - self.climbed[:, :-1]
         return torch.where(self.bumps > 0, at_knots + self.slope**2 / 2, at_knots).amax(1).mean().item()
 
-    def measured_smoothness(self, samples: int = 1024) -> float:
-        """The largest difference quotient of ∇p, at `samples` places in each coordinate, across two periods."""
-        places = torch.linspace(-0.25, 2.25, samples, dtype=torch.float64) * self.period / self.scale
+    def measured_smoothness(self) -> float:
+        """The largest difference quotient of ∇p, at 1,024 places in each coordinate, across two periods."""
+        places = torch.linspace(-0.25, 2.25, 1024, dtype=torch.float64) * self.period / self.scale
         step, steepest = self.slope / self.scale, 0.0
         for chunk in places.split(max(1, 2**20 // self.dim)):
             x = chunk[:, None].expand(-1, self.dim)

@@ -19,10 +19,11 @@ from torch import nn
 
 from bench.config.settings import Machine
 from bench.engine import plan, stacking
-from bench.engine.assembly import CPU, build_task
+from bench.engine.assembly import build_task
 from bench.engine.optimizers import usual_lr
 from bench.launchers import estimate
 from bench.probes.fast.threads import using_threads
+from bench.probes.isolation import CPU
 from bench.problem import Problem
 from tests.engine.plain import plain_loop, seed_step
 

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 
 from bench.config.settings import Machine
 from bench.engine import plan, trial
-from bench.engine.assembly import CPU, build_task
+from bench.engine.assembly import build_task
 from bench.engine.functional import Functional
 from bench.engine.tracing import Program
+from bench.probes.isolation import CPU
 from tests.engine import awkward
 from tests.engine.plain import loop_in_a_basis, plain_loop, seed_all
 

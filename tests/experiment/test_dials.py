@@ -11,7 +11,8 @@ from torch.nn import functional
 from bench import report
 from bench.config.settings import Machine
 from bench.errors import InputError
-from bench.experiment.arms import StudyRunner, lean, record_name
+from bench.experiment.arm_runs import for_tuning, record_name
+from bench.experiment.arms import StudyRunner
 from bench.experiment.design import Extra
 from bench.experiment.extra import Springs
 from bench.launchers import local
@@ -115,7 +116,10 @@ def test_the_placebo_changes_nothing_over_50_steps_in_float64(tmp_path, network)
     runner = StudyRunner(StudyFolder(tmp_path), design.protocol, Machine())
     for plain, permuted in zip(*(condition.arms for condition in design.conditions), strict=True):
         assert permuted.settings.basis.name == "permuted"
-        runs = [runner.run([replace(lean(a.settings, design.protocol), lr=0.05)], [0])[0][0] for a in (plain, permuted)]
+        runs = [
+            runner.run([replace(for_tuning(a.settings, design.protocol), lr=0.05)], [0])[0][0]
+            for a in (plain, permuted)
+        ]
         first, second = (np.array([[*row.values()] for row in run.each_step()]) for run in runs)
         assert first.shape == (51, 4)
         assert second == pytest.approx(first, rel=1e-6)

@@ -6,7 +6,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from bench.config.settings import Machine
 from bench.errors import InputError, UnfinishedError
-from bench.experiment.arms import StudyRunner, families, record_name
+from bench.experiment.arm_runs import families, record_name
+from bench.experiment.arms import StudyRunner
 from bench.experiment.design import Arm, LocalLauncher, Protocol
 from bench.launchers import local
 from bench.launchers.local import Assignment
