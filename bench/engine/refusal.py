@@ -56,6 +56,8 @@ def check_scores(settings: Settings, validation: bool, score: str) -> None:
     task = build_task(replace(settings, basis=PLAIN, noise=Injection(), optim=SGD, lr=1.0))
     if validation and "validation" not in task.held_out:
         raise InputError(f"The validation rule needs a validation set, and {name_of(settings)} gives none.")
+    if validation and "test" not in task.held_out:
+        _warn_once(f"{name_of(settings)} has no test set, so its scores are on the data that tuned them, and flatter.")
     if score == "loss":
         return
     with own_randomness(CPU), torch.no_grad(), first_step_of(name_of(settings), on_a_cpu=True):

@@ -267,6 +267,14 @@ def test_the_validation_rule_tunes_on_the_studys_metric(tmp_path):
     assert found.curves["test/accuracy"].notna().all()
 
 
+def test_scores_on_the_data_that_tuned_them_get_a_warning(plugin, settings_of, capsys):
+    from bench.engine.refusal import check_scores
+
+    plugin("no_test", BOWL.replace(".mean())", ".mean(), validation=(torch.ones(2, 2),))"))
+    check_scores(settings_of("problem=custom problem._target_=no_test.build batch_size=full"), True, "loss")
+    assert "no_test.build has no test set" in capsys.readouterr().err
+
+
 def test_a_sweep_of_the_batch_size_can_hold_the_examples_fixed(tmp_path, settings_of):
     text = "shared: steps=7\nworkloads: {net: 'examples=1000 batch_size=10,64', other: model=mlp}"
     conditions = design_of(tmp_path, text).conditions
