@@ -16,6 +16,13 @@ Scores = Callable[[Any, Batch], Mapping[str, Tensor | float]]  # (model, batch) 
 SPLITS = ("train", "test", "validation")
 
 
+def one_number(loss: Any) -> Tensor:
+    """What a loss function returned, if it is a mean."""
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise InputError("The loss function must return one number, as a tensor: the mean over the batch.")
+    return loss
+
+
 class Hooks:
     """What else a training loop does at each step, as a LightningModule's hooks may ask. By default nothing."""
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bench.experiment.standings import Measure, Standings, untrained, with_stand_ins
-from bench.results.study_records import StoredCondition
+from bench.results.study_records import StoredCondition, tuned_for
 
 NEGLIGIBLE = 1e-30  # a chance
 
@@ -32,7 +32,8 @@ def expected_best(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def budget_rows(condition: StoredCondition, standings: Standings) -> Iterator[dict[str, Any]]:
     """An optimizer that was not tuned has no rows."""
-    figure, measure = _tuned_for(condition, standings.rule)
+    figure, key, higher = tuned_for(condition, standings.rule)
+    measure = Measure(key, higher)
     start = untrained([curve for entry in standings.entries.values() for curve in entry.curves], measure)
     for name, entry in standings.entries.items():
         if not (entry.record and entry.record["trials"]):
@@ -42,13 +43,6 @@ def budget_rows(condition: StoredCondition, standings: Standings) -> Iterator[di
         about = {"rule": standings.rule, "optimizer": name, **measure.columns}
         for budget, (mean, sd) in enumerate(zip(means.tolist(), deviations.tolist(), strict=True), 1):
             yield about | {"budget": budget, "expected": measure.sign * mean, "sd": sd}
-
-
-def _tuned_for(condition: StoredCondition, rule: str) -> tuple[str, Measure]:
-    """The figure of a trial by which the rule chooses, and the column that it comes from."""
-    if rule == "validation" and (named := condition.get("metric")):
-        return "score", Measure(f"validation/{named['name']}", named["higher"])
-    return rule, Measure({"loss": "loss", "gradient": "grad/l1", "validation": "validation/loss"}[rule])
 
 
 def _result(trial: Mapping[str, Any], figure: str) -> float:

@@ -76,9 +76,7 @@ def compare(baseline: Choice, challenger: Choice, seeds: Sequence[int]) -> dict[
     row: dict[str, Any] = {}
     for name, values in seed_ratios(curves["baseline"], curves["challenger"]).items():
         interval = paired_interval(values)
-        row[name] = interval.value
-        if name in ("ratio", *SPEEDUPS):
-            row |= {f"{name}_low": interval.low, f"{name}_high": interval.high}
+        row |= interval.columns(name) if name in ("ratio", *SPEEDUPS) else {name: interval.value}
     bounds = set(map(speedup_bound, *curves.values())) - {""}
     row["speedup_bound"] = bounds.pop() if len(bounds) == 1 else ""
     row["ratio_density"] = row["ratio"] / row["ratio_l2"] if 0 < row["ratio_l2"] < math.inf else math.nan

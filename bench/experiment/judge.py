@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 from scipy import special, stats
 
+from bench.experiment.outcomes import holm
 from bench.results.study import LEAST_WORKLOADS
 
 LEVEL = 0.05  # two-sided, and for all of a study's tests together
@@ -60,10 +61,10 @@ def h3(control: pd.DataFrame, outcome: str) -> Verdict:
 
 
 def corrected(tests: Mapping[Key, Verdict]) -> dict[Key, Verdict]:
-    """Holm's correction: of m tests, the k-th smallest p is multiplied by m − k + 1, and their order is kept."""
-    made = sorted((key for key in tests if not math.isnan(tests[key].p)), key=lambda key: tests[key].p)
-    raised = itertools.accumulate((tests[key].p * (len(made) - place) for place, key in enumerate(made)), max)
-    return {**tests, **{key: replace(tests[key], p_holm=min(1.0, p)) for key, p in zip(made, raised, strict=True)}}
+    """With Holm's correction over those that could be made."""
+    made = [key for key in tests if not math.isnan(tests[key].p)]
+    raised = holm(np.array([tests[key].p for key in made])).tolist()
+    return {**tests, **{key: replace(tests[key], p_holm=p) for key, p in zip(made, raised, strict=True)}}
 
 
 def across_workloads(predicted: np.ndarray, measured: np.ndarray) -> Verdict:

@@ -56,6 +56,9 @@ class Interval:
     low: float
     high: float
 
+    def columns(self, name: str) -> dict[str, float]:
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
 
 def time_average(steps: np.ndarray, values: np.ndarray, start: float = 0) -> float:
     """The mean from `start` on. Each checkpoint stands for half of the steps to each of its neighbours."""
@@ -147,6 +150,13 @@ def counted(ratios: Sequence[float]) -> list[float]:
 def t_reach(variance: Any, count: int) -> Any:
     """Half the width of the t interval for the mean of `count` values with this sample variance."""
     return special.stdtrit(count - 1, (1 + CONFIDENCE) / 2) * np.sqrt(variance) / math.sqrt(count)
+
+
+def holm(p: np.ndarray) -> np.ndarray:
+    """Holm's correction: of m tests, the k-th smallest p is multiplied by m − k + 1, and their order is kept."""
+    order, raised = np.argsort(p, kind="stable"), np.empty(len(p))
+    raised[order] = np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1))
+    return raised.clip(max=1)
 
 
 def paired_interval(ratios: Sequence[float]) -> Interval:

@@ -35,7 +35,7 @@ def rank(conditions: Sequence[Standings], baseline: str, confirming_seeds: int =
     rows = [
         {"optimizer": name}
         | _ratios(complete, baseline, name)
-        | _columns("mean_rank", places[name])
+        | places[name].columns("mean_rank")
         | _counts(complete, name, confirming_seeds)
         for name in optimizers
     ]
@@ -109,9 +109,9 @@ def _ratios(conditions: Sequence[Standings], baseline: str, name: str) -> Row:
         values = [np.array([counted(pair[outcome]) for pair in group]) for group in groups]  # each (conditions, seeds)
         clean = [own[(np.isfinite(own) & (own > 0)).all(1)] for own in values]
         if logs := [np.log(own).mean(0) for own in clean if len(own)]:
-            row |= _columns(outcome, mean_ratio(np.array(logs)))
+            row |= mean_ratio(np.array(logs)).columns(outcome)
         else:
-            row |= _columns(outcome, paired_interval(np.vstack(values).ravel().tolist() if values else [math.nan] * 2))
+            row |= paired_interval(np.vstack(values).ravel().tolist() if values else [math.nan] * 2).columns(outcome)
     return row
 
 
@@ -139,10 +139,6 @@ def _counts(conditions: Sequence[Standings], name: str, confirming_seeds: int) -
         "comparison_runs": sum(len(record["choices"][rule]["runs"]) for record in records),
         "edges": sum(bool(edges_of(record, rule)) for record in records),
     }
-
-
-def _columns(name: str, interval: Interval) -> Row:
-    return {name: interval.value, f"{name}_low": interval.low, f"{name}_high": interval.high}
 
 
 def _mean_of_known(values: Iterable[float | None]) -> float:

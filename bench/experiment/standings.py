@@ -12,7 +12,7 @@ from scipy import special, stats
 
 from bench import metrics
 from bench.experiment.comparison import curves_of
-from bench.experiment.outcomes import CONFIDENCE, Curve
+from bench.experiment.outcomes import CONFIDENCE, Curve, holm
 from bench.results.study_records import ArmRecord, StoredCondition
 
 Row = dict[str, Any]
@@ -136,14 +136,12 @@ def ties_with_best(values: np.ndarray) -> np.ndarray:
     Each is compared with it by a two-sided paired t test. Holm's correction over these tests also pays for the choice
     of the best, since any of the others could have been chosen.
     """
-    count, seeds = values.shape
-    gaps = values - values[values.mean(1).argmin()]
+    best, seeds = values.mean(1).argmin(), values.shape[1]
+    gaps = values - values[best]
     with np.errstate(divide="ignore", invalid="ignore"):
         t = gaps.mean(1) / gaps.std(1, ddof=1) * math.sqrt(seeds)
     p = np.nan_to_num(2 * special.stdtr(seeds - 1, -t), nan=1.0)  # 0/0: the best itself, and any copy of it
-    order = np.argsort(p, kind="stable")[:-1]
-    worse = np.logical_and.accumulate(p[order] * np.arange(count - 1, 0, -1) <= 1 - CONFIDENCE)
-    return ~np.isin(np.arange(count), order[worse])
+    return np.insert(holm(np.delete(p, best)) > 1 - CONFIDENCE, best, True)
 
 
 def untrained(curves: Sequence[Curve], measure: Measure) -> float:

@@ -15,7 +15,7 @@ from bench.engine.batches import Batches, Stream
 from bench.errors import InputError
 from bench.prediction.start import Start
 from bench.probes.layout import COMPILED
-from bench.problem import Batch
+from bench.problem import Batch, one_number
 
 GRADIENTS = 64
 PART = 32  # examples in a minibatch, where training takes full batches
@@ -108,9 +108,7 @@ def _scales(start: Start, batches: Batches) -> Scales:
 
 
 def _checked(loss: Callable[[nn.Module, Batch], Tensor], model: nn.Module, batch: Batch) -> Tensor:
-    if not isinstance(found := loss(model, batch), Tensor) or found.numel() != 1:
-        raise InputError("The loss function must return one number, as a tensor: the mean over the batch.")
-    if not found.requires_grad:
+    if not (found := one_number(loss(model, batch))).requires_grad:
         raise InputError("The loss does not depend on any trainable parameter.")
     return found
 

@@ -21,7 +21,7 @@ from bench.probes.isolation import in_modes, is_norm, is_norm_or_users, isolated
 from bench.probes.layout import Layout
 from bench.probes.precision import Widened, probing_device
 from bench.probes.traits import PLAIN_KERNELS, Traits
-from bench.problem import Batch, Loss
+from bench.problem import Batch, Loss, one_number
 
 Watcher = AbstractContextManager[Any]
 
@@ -222,10 +222,9 @@ class Objective:
             for watcher in watchers:
                 stack.enter_context(watcher)
             precise = stack.enter_context(PreciseLoss(self.traits.precise))
-            loss = self.function(own)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise InputError("The loss function must return one number, as a tensor: the mean over the batch.")
-        return Evaluation(loss.reshape(()), precise.masses(chunk.rows)[: chunk.size], leaves, self.traits.direct)
+            found = self.function(own)
+        loss = one_number(found).reshape(())
+        return Evaluation(loss, precise.masses(chunk.rows)[: chunk.size], leaves, self.traits.direct)
 
 
 def _converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:

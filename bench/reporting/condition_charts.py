@@ -9,10 +9,11 @@ from matplotlib.figure import Figure
 
 from bench import metrics
 from bench.config.settings import digest
+from bench.metrics import EVALUATIONS
 from bench.reporting import geometry_charts as geometry
 from bench.reporting.drawing import Panels
 from bench.reporting.line_chart import Chart, draw
-from bench.reporting.optimizer_charts import EVALUATIONS, ConditionCharts
+from bench.reporting.optimizer_charts import ConditionCharts
 from bench.reporting.style import render_pages, styled
 from bench.reporting.wording import capitalised
 from bench.results.run import Profile

@@ -11,14 +11,15 @@ import numpy as np
 import pandas as pd
 
 from bench import metrics
+from bench.metrics import EVALUATIONS
 from bench.reporting.drawing import by_step
 from bench.reporting.line_chart import Axis, Chart, Line
 from bench.reporting.question import headline, optimizer_looks, short_names
 from bench.reporting.style import Look
 from bench.reporting.wording import score_name
 from bench.results.study import Study
+from bench.results.study_records import tuned_for
 
-EVALUATIONS = "gradient_evaluations"
 BINS = 7  # of the step sizes of a search over several keys
 FAR_MORE = 5  # times another's gradient evaluations, beyond which their axis is logarithmic
 TUNED_FOR = {"loss": "final training loss", "gradient": "time-averaged ‖∇F‖₁"}
@@ -73,7 +74,7 @@ class ConditionCharts:
 
     def sensitivity(self, rule: str) -> Chart:
         """An optimizer that has no step size has no place on this axis."""
-        figure, key = self._tuned_for(rule)
+        figure, key, _ = tuned_for(self.stored, rule)
         trials = _where(self.tuning, self.tuning["lr"].astype(float) > 0)
         first, last = (trials[name].astype(float) for name in (f"first_{figure}", figure))
         groups = _grouped({**trials, "height": np.where(np.isnan(first), last, first)}, "optimizer")
@@ -85,7 +86,7 @@ class ConditionCharts:
     def expected_best(self) -> Chart:
         groups = _grouped(_where(self.budget, self.budget["rule"] == self.rule), "optimizer")
         lines = [Line(name, _floats(own["budget"]), _floats(own["expected"])) for (name,), own in groups.items()]
-        key = self._tuned_for(self.rule)[1]
+        key = tuned_for(self.stored, self.rule)[1]
         label = f"best {score_name(metrics.metric(key))}"
         return self._chart(Axis("tuning budget in trials", "count"), key, lines, label, share=0.85)
 
@@ -96,12 +97,6 @@ class ConditionCharts:
     def _chart(self, x: Axis, key: str, lines: Sequence[Line], label: str, share: float) -> Chart:
         y = Axis(label, metrics.metric(key).scale)
         return Chart(self.title, x, y, lines, self.looks, "curve", self._higher(key), share, self.untrained(key))
-
-    def _tuned_for(self, rule: str) -> tuple[str, str]:
-        """The column of the trials by which the rule chooses, and the column of the runs that it comes from."""
-        if rule == "validation" and self.stored.get("metric"):
-            return "score", f"validation/{self.stored['metric']['name']}"
-        return rule, {"loss": "loss", "gradient": "grad/l1", "validation": "validation/loss"}[rule]
 
     def _higher(self, key: str) -> bool | None:
         """Whether more is better, where that is known."""

@@ -113,6 +113,13 @@ class ArmRecord(TypedDict):
     race: NotRequired[Race]
 
 
+def tuned_for(condition: Mapping[str, Any], rule: str) -> tuple[str, str, bool]:
+    """The figure of a trial by which a rule chooses, the column that it comes from, and whether higher is better."""
+    if rule == "validation" and (named := condition.get("metric")):
+        return "score", f"validation/{named['name']}", named["higher"]
+    return rule, {"loss": "loss", "gradient": "grad/l1", "validation": "validation/loss"}[rule], False
+
+
 def shared_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """The part of a run's config that holds for every optimizer under its condition."""
     choices = {group: name for group, name in config["choices"].items() if group != "optim"}
