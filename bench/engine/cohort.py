@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -207,7 +207,7 @@ class Cohort(Trainee):
         members = Members(self.tasks, self.recipes, self.points, unused, route.flat, on_trial)
         if rule_of(self.first.optim):
             return RuleUpdate(members, self.backend, self.programs)
-        return StackedUpdate(members) if route.stacked else SeparateUpdate(members, route.turns)
+        return StackedUpdate(members) if route.stacked else SeparateUpdate(members)
 
     def _groups(self) -> list[slice]:
         """The members that one call moves: all under `vmap`, and otherwise one."""
@@ -246,7 +246,7 @@ class Cohort(Trainee):
             # Trace and compile before the threads start.
             if self._threaded and groups and "_steppers" not in vars(self):
                 work(groups.pop())
-        with self.update.in_threads() if workers.count > 1 else nullcontext(), workers.map(work, groups) as results:
+        with workers.map(work, groups) as results:
             list(results)
         self.steps_done = steps.stop
 

@@ -75,9 +75,8 @@ class Driver:
         for parameter in self.parameters.values():
             parameter.grad = None
 
-    def step_alone(self, loss: Tensor, grad: Tensor, step: int, seeded: bool = True) -> None:
-        if seeded:
-            self.task.batches.seed_generators(step, Stream.UPDATE)
+    def step_alone(self, loss: Tensor, grad: Tensor, step: int) -> None:
+        self.task.batches.seed_generators(step, Stream.UPDATE)
         try:
             for optimizer in self.optimizers.clearing:
                 before = self.point().nan_to_num()
@@ -116,11 +115,11 @@ class Witnesses:
     def optimizers(self) -> list[Optimizer]:
         return [optimizer for witness in self.each.values() for optimizer in witness.optimizers.each]
 
-    def step(self, member: int, loss: Tensor, grad: Tensor, step: int, seeded: bool = True) -> Callable[[], None]:
+    def step(self, member: int, loss: Tensor, grad: Tensor, step: int) -> Callable[[], None]:
         """Take one member's step. Call the result when the shortcut has taken it too."""
         point, witness = self.members.points[member], self.each[member]
         witness.move_to(before := point.clone())
-        witness.step_alone(loss.clone(), grad.clone(), step, seeded)
+        witness.step_alone(loss.clone(), grad.clone(), step)
         return partial(self._compare, point, witness.point(), before)
 
     def require_judged(self, points: Tensor) -> None:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.callbacks.subject import evaluation_weights
 from bench.engine import stacking
@@ -19,22 +17,17 @@ from bench.engine.batches import Stream
 from bench.engine.driver import Driver, OneRun, Witnesses
 from bench.engine.route import ShortcutError
 from bench.engine.update import Members, Step, Update, clipped
-from bench.probes.isolation import generator_states
 from bench.state import State
-
-DRAWS = "the optimizer draws random numbers, so its runs take turns to step"
 
 
 class SeparateUpdate(Update):
     """An optimizer for each member, on the gradient that the cohort computes.
 
-    Optimizers share the global generators, which are seeded for each step. So members in different threads must take
-    `turns` if the optimizer draws from those. Otherwise they step at once, and the generators are watched.
+    Optimizers share the global generators, which are seeded for each step. So members in different threads take turns.
     """
 
-    def __init__(self, members: Members, turns: bool) -> None:
+    def __init__(self, members: Members) -> None:
         super().__init__(members)
-        self.turns, self.at_once = turns, False
         failure = "on one flat vector the optimizer takes another step than alone"
         self.witnesses = Witnesses(members, "flat", failure) if members.flat else None
         self.each = [Driver(members, member) for member in range(len(self.points))]
@@ -49,28 +42,20 @@ class SeparateUpdate(Update):
         points = {member: self.each[member].split(self.points[member]) for member in members}
 
         def advance(member: int, loss: Tensor, grad: Tensor, step: int) -> None:
-            driver, seeded, compare = self.each[member], not self.at_once, None
+            driver, compare = self.each[member], None
             if witnesses and member in witnesses.each:
-                compare = witnesses.step(member, loss, grad, step, seeded)
-            driver.step_alone(loss, grad, step, seeded)
+                compare = witnesses.step(member, loss, grad, step)
+            driver.step_alone(loss, grad, step)
             driver.write(points[member])
             if compare:
                 compare()
 
         def step(losses: Tensor, grads: Tensor, step: int, factor: Tensor) -> None:
             for member, loss, grad in zip(members, losses.unbind(), clipped(grads, limits).unbind(), strict=True):
-                with (_NoDraws() if self.members.on_trial else nullcontext()) if self.at_once else self.lock:
+                with self.lock:
                     advance(member, loss, grad, step)
 
         return step
-
-    @contextmanager
-    def in_threads(self) -> Iterator[None]:
-        before, self.at_once = generator_states(self.points.device), not self.turns
-        yield
-        self.at_once = False
-        if not self.turns and generator_states(self.points.device) != before:
-            raise ShortcutError("threads", DRAWS)
 
     def optimizers(self, member: int) -> list[Optimizer]:
         own = self.each[member].optimizers.each
@@ -166,14 +151,3 @@ class StackedUpdate(Update):
             return stacking.under_vmap(action, list(self.stacked.parameters.values()))
         except Exception as error:
             raise ShortcutError.of("stacking", "vmap cannot run the optimizer", error) from error
-
-
-class _NoDraws(TorchDispatchMode):
-    """Notice draws from torch's global generator, even if its state is put back afterwards, as `fork_rng` does."""
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if torch.Tag.nondeterministic_seeded in func.tags and (kwargs or {}).get("generator") is None:
-            raise ShortcutError("threads", DRAWS)
-        return func(*args, **(kwargs or {}))

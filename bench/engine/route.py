@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-Shortcut = Literal["backend", "model", "stacking", "flat", "threads", "optimizer", "graph"]
+Shortcut = Literal["backend", "model", "stacking", "flat", "optimizer", "graph"]
 NEEDS_GRAPH = "the optimizer differentiates the gradient"
 
 
@@ -49,7 +49,6 @@ class Route:
     stacked: bool = False  # one optimizer under vmap for all members, in place of one for each
     keeps_graph: bool = False  # the optimizer differentiates the gradient
     why: tuple[str, ...] = ()  # what ruled out a faster route
-    turns: bool = False  # members in different threads do not run their optimizers at the same time
     flat: bool = False  # the optimizer is given all parameters as one vector
 
     def without(self, failure: ShortcutError) -> Route:
@@ -59,8 +58,6 @@ class Route:
             return replace(route, stacked=False)
         if failure.shortcut == "flat":
             return replace(route, flat=False)
-        if failure.shortcut == "threads":
-            return replace(route, turns=True)
         if failure.shortcut == "backend" and self.backend and (plainer := self.backend.plainer()):
             return replace(route, backend=plainer, stacked=self.stacked and plainer.vectorised)
         return Route(keeps_graph=self.keeps_graph or failure.shortcut == "graph", why=route.why)
@@ -72,8 +69,8 @@ class Route:
     @classmethod
     def recorded(cls, plan: dict[str, Any]) -> Route:
         backend = plan["backend"] and Backend(**plan["backend"])
-        why, turns, flat = tuple(plan.get("why", ())), plan.get("turns", True), plan.get("flat", False)
-        return cls(backend, plan.get("stacked", False), plan.get("keeps_graph", False), why, turns, flat)
+        why, flat = tuple(plan.get("why", ())), plan.get("flat", False)
+        return cls(backend, plan.get("stacked", False), plan.get("keeps_graph", False), why, flat)
 
     def summary(self, rule: bool) -> dict[str, Any]:
         """Its part of summary.json. `rule` says whether the optimizer is one of our rules."""

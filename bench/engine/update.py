@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -73,10 +72,6 @@ class Update:
 
     def verify(self) -> None:
         """Raise ShortcutError if the members have not been trained as they would have been alone."""
-
-    def in_threads(self) -> AbstractContextManager[None]:
-        """Within it, several steppers run at once, and nothing else draws from the global generators."""
-        return nullcontext()
 
     def factors(self, steps: range) -> Tensor:
         """The schedules' factors on the step sizes: (steps, K, 1), on the host."""

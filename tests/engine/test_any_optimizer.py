@@ -200,10 +200,8 @@ class Noisy(torch.optim.SGD):
         super().step()
 
 
-@pytest.mark.parametrize(
-    ("source", "start"), [("torch", 30), ("python", 30), ("numpy", 1), ("forked", 1), ("torch", STEPS + 1)]
-)
-def test_members_in_threads_take_turns_only_if_their_optimizer_draws(sweep, settings_of, monkeypatch, source, start):
+@pytest.mark.parametrize(("source", "start"), [("torch", 30), ("python", 30), ("numpy", 1), ("forked", 30)])
+def test_members_in_threads_draw_what_they_would_alone(sweep, settings_of, monkeypatch, source, start):
     monkeypatch.setattr(plan, "CPU_VMAP_BYTES", 0)
     monkeypatch.setattr(plan, "TRACE_STEPS", 0)
     words, rates = (
@@ -213,7 +211,7 @@ def test_members_in_threads_take_turns_only_if_their_optimizer_draws(sweep, sett
     with using_threads(2):
         runs = sweep(words, rates)
     for run, lr in zip(runs, rates, strict=True):
-        assert (way_of(run.summary["route"]), run.plan["turns"]) == ("separate", start <= STEPS)
+        assert way_of(run.summary["route"]) == "separate"
         expected = alone(replace(settings_of(words), lr=lr), lambda *given, lr: Noisy(*given, lr, source, start))
         torch.testing.assert_close(run.weights, expected, rtol=0, atol=1e-12)
 
