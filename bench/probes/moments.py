@@ -29,11 +29,12 @@ class Moments:
 
     @classmethod
     def of_rows(cls, rows: Tensor, masses: Tensor | None = None) -> Moments:
+        """Overwrites `rows`."""
         if masses is None:
-            return cls(len(rows), centre := rows.mean(0), (rows - centre).square_().sum(0))
+            return cls(len(rows), centre := rows.mean(0), rows.sub_(centre).square_().sum(0))
         n, weight = masses.to(rows), _weight(masses)
-        centre = n.square() @ rows / (weight or 1)
-        return cls(weight, centre, n.square() @ (rows - centre).square_(), n @ rows)
+        centre, total = n.square() @ rows / (weight or 1), n @ rows
+        return cls(weight, centre, n.square() @ rows.sub_(centre).square_(), total)
 
     @classmethod
     def of_sums(cls, sums: Sequence[Tensor], count: int, masses: Tensor | None = None) -> Moments:

@@ -75,7 +75,8 @@ class ChunkGradients:
         if self.vectorised:
             with suppress(RuntimeError, ValueError):  # a branch that vmap refuses may be taken only now
                 return self.by_vmap(rows)
-        return one_by_one(self.objective, self.block[rows], self.general)
+        found = one_by_one(self.objective, self.block[rows], self.general)
+        return {name: part.clone() if len(part) == 1 else part for name, part in found.items()}
 
     def by_vmap(self, rows: slice) -> Tensors:
         objective, batch = self.objective, take(self.chunk.batch, rows)
@@ -93,7 +94,10 @@ class ChunkGradients:
 
 
 def one_by_one(objective: Objective, block: Block, names: Collection[str]) -> Tensors:
-    """The plain route: each example is collated alone, and has a backward pass of its own."""
+    """The plain route: each example is collated alone, and has a backward pass of its own.
+
+    A lone example's gradients are not copied, and may share their memory.
+    """
     rows: dict[str, list[Tensor]] = {name: [] for name in names}
     for _, parts in piece_gradients(objective, (block[at : at + 1] for at in range(len(block)))):
         for name, part in zip(objective.weights, parts, strict=True):
