@@ -19,9 +19,9 @@ from bench.probes.description import described, generators_in
 from bench.probes.examples import Block, Items, is_random
 from bench.probes.gradient import Gradient, added, averaged, piece_gradients
 from bench.probes.isolation import generator_states, is_norm, is_norm_or_users, kept, uses_batch_statistics
-from bench.probes.objective import Chunk, Evaluation, Objective
+from bench.probes.objective import Evaluation, Objective
 from bench.probes.precision import Widened
-from bench.state import State, equal
+from bench.state import equal
 
 MOST_PIECES = 256
 
@@ -124,26 +124,11 @@ def _trial(objective: Objective, block: Block, widening: Widened | None = None) 
                 wrote = wrote or not all(equal(leaf.detach(), objective.weights[name]) for name, leaf in leaves.items())
             drew_privately = private.changes()
         gradient = Gradient(float(result.loss.detach()), added(None, parts, 1, objective.dtype), chunk.size)
-        way = objective.having(widened=True) if widening else objective
-        changed = state.changes() and not _has_settled(way, chunk, state, gradient.loss)
+        if (changed := bool(state.changes())) and state.only_gained_text():
+            # Hugging Face's classifiers name their kind of loss at the first call. That need not be undone each time.
+            again = _trial(objective, block, widening)
+            changed = again.changed or not _same(objective, again.gradient, gradient)
         return Trial(gradient, *map(bool, (drew, drew_privately, changed, wrote, state.hidden, reached & measured)))
-
-
-def _has_settled(objective: Objective, chunk: Chunk, state: State, loss: float) -> bool:
-    """Whether a first call has only filled in options, as Hugging Face's classifiers do with their `problem_type`.
-
-    Those are strings and flags in place of None. A second call must then give the same loss and change nothing.
-    """
-    for place in (place for place in state.places if place.changed):
-        if place.by_value or len(now := place.read()) != len(place.held):
-            return False
-        pairs = zip(now, place.held, strict=True)
-        if not all(new is old or (old is None and isinstance(new, (str, bool))) for new, old in pairs):
-            return False
-    with objective.function.kept() as settled:
-        with objective.probing(), objective.having(stateful=False).evaluating(chunk) as result:
-            again = float(result.loss.detach())
-        return again == loss and not settled.changes()
 
 
 def _checked_on_a_batch(tried: Objective, block: Block, copies: Gradient) -> Objective:
