@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bench import progress
 from bench.probes.examples import Block
-from bench.probes.gradient import Gradient, added, piece_gradients
+from bench.probes.gradient import added, piece_gradients
 from bench.probes.layout import Layout
 from bench.probes.moments import Moments, Spread
 from bench.probes.objective import Objective
@@ -29,7 +29,7 @@ def is_ragged(objective: Objective) -> bool:
     return len(objective.examples.blocks) > 1 or not objective.examples.divisible
 
 
-def from_minibatches(objective: Objective, gradient: Gradient, most: int) -> Spread:
+def from_minibatches(objective: Objective, most: int) -> Spread:
     """Of up to `most` batches that are drawn with replacement. Batches of one are no draw, but every example once."""
     examples, ragged, large = objective.examples, is_ragged(objective), objective.layout.dimension > LARGE
     size = objective.micro_batch if ragged else objective.pooled_batch
@@ -38,10 +38,9 @@ def from_minibatches(objective: Objective, gradient: Gradient, most: int) -> Spr
         batches = examples.minibatches(size, most)
     else:
         batches = examples.pieces(1) if size == 1 else examples.epoch(size, objective.traits.rigid)
-    # The stored runs of our own models keep their figures: these take every minibatch, and the spread around ∇F.
+    # Our own models take every minibatch, so that their figures can be compared with those of stored runs.
     jackknife = Jackknife(objective.layout) if drawn and large and not objective.trusted else None
-    around_gradient = drawn and objective.trusted and objective.traits.coupled and not objective.traits.uneven
-    moments = Moments.empty(len(gradient.vector), objective.dtype if large else torch.float64, objective.device)
+    moments = Moments.empty(objective.layout.dimension, objective.dtype if large else torch.float64, objective.device)
     count = 0
     with objective.isolated(), progress.stage("noise", size * most if drawn else len(examples), "examples"):
         for count, (weight, vector) in enumerate(_gradients(objective, batches, size // objective.micro_batch), 1):
@@ -50,9 +49,7 @@ def from_minibatches(objective: Objective, gradient: Gradient, most: int) -> Spr
                 jackknife.add(vector)
                 if count >= LEAST and count % EVERY == 0 and jackknife.estimates()[1] <= TOLERANCE:
                     break
-    if around_gradient:
-        moments.squares += moments.weight * (moments.centre - gradient.vector).square()
-    freedom = count - (size > 1 and not around_gradient)
+    freedom = count - (size > 1)
     spread = moments.squares.div_(freedom).sqrt_() if freedom > 0 else moments.squares.fill_(math.nan)
     shortfall = jackknife.estimates()[0] if jackknife and count >= LEAST else 1.0
     return Spread(spread, count, sampling_error(count) if size > 1 else 0.0, shortfall)

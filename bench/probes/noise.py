@@ -146,5 +146,5 @@ def _completed(objective: Objective, first: FirstPass) -> Noise:
     if objective.batch_size == math.inf:
         return Noise(Spread(torch.full_like(gradient.vector, math.nan)), gradient)
     if not spread or not spread.error <= sampling_error(MINIBATCHES):
-        spread = from_minibatches(objective, gradient, MINIBATCHES)
+        spread = from_minibatches(objective, MINIBATCHES)
     return Noise(spread, gradient, () if objective.traits.coupled else (UNEVEN,))
