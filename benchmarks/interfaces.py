@@ -26,7 +26,7 @@ SIZES = {  # the width of the user's network, a pretrained model, sentences in i
 NADAM, MINE = "optim=custom optim._target_=torch.optim.NAdam", "+probes.extra.mine._target_=benchmarks.users.along"
 BRIEFLY = "seeds.tune=1 seeds.confirm=1 seeds.compare=2"
 STUDY = """
-workloads: {{own: {problem} probes.count=4 probes.curvature=false}}
+workloads: {{own: {problem} steps=60 probes.count=4 probes.curvature=false}}
 optimizers: {{sgd: optim=sgd, other: {optimizer}}}
 bases: [plain]
 """
@@ -46,16 +46,17 @@ def _features(setting: Setting, size: str, folder: Path) -> dict[str, Case]:
     """These run in this process, so their times leave out the imports."""
     width, pretrained, sentences, network = SIZES[size]
     train, study, guess = (partial(in_process, setting, module) for module in ("train", "study", "predict"))
-    own = f"problem=custom problem._target_=benchmarks.users.problem +problem.width={width} steps={STEPS}"
+    problem = f"problem=custom problem._target_=benchmarks.users.problem +problem.width={width}"
+    own = f"{problem} steps={STEPS}"
     light, sweep = f"{own} probes=light", f"-m {own} probes=off optim.lr=1e-4,3e-4,1e-3,3e-3"
     tuning = f"model=pretrained model.name={pretrained} data.subset=8 data.test_subset=8 batch_size=2"
     for name, optimizer in {"ours": "optim=adam", "own": f"{NADAM} optim.lr=0.001"}.items():
-        (folder / f"{name}.yaml").write_text(STUDY.format(problem=own, optimizer=optimizer))
+        (folder / f"{name}.yaml").write_text(STUDY.format(problem=problem, optimizer=optimizer))
 
     def measured(**options: object) -> object:
-        problem = users.problem(width)
-        problem.model.to(setting.device)
-        return measure(problem, batch_size=users.BATCH, curvature_examples=256, **options)  # type: ignore[arg-type]
+        built = users.problem(width)
+        built.model.to(setting.device)
+        return measure(built, batch_size=users.BATCH, curvature_examples=256, **options)  # type: ignore[arg-type]
 
     def lightning(*callbacks: GradientNoise) -> None:
         fit(setting, users.Regressor(width), callbacks, users.batches(width, STEPS))
@@ -78,7 +79,7 @@ def _features(setting: Setting, size: str, folder: Path) -> dict[str, Case]:
         "own optimizer, bench.study": Case(study(f"study={folder / 'own.yaml'} {BRIEFLY}"), "Problem, bench.study"),
         "dial, bench.study": Case(study(f"study=dials 'only=[{network},curvature]' steps=50 {BRIEFLY}")),
         "Problem, bench.predict": Case(guess(own)),
-        "race, bench.predict": Case(guess(f"{own} race=true"), "Problem, bench.study"),
+        "race, bench.predict": Case(guess(f"{own} race=true")),
         "race, predict()": Case(lambda _: predict(users.problem(width), batch_size=32, steps=STEPS, race=True)),
         "pretrained, bench.train": Case(train(f"{tuning} steps=4 probes=light probes.count=1")),
         "pretrained, bench.predict": Case(guess(tuning)),
