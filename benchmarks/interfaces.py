@@ -21,7 +21,7 @@ from benchmarks.stock import fit
 STEPS = 400
 SIZES = {  # the width of the user's network, a pretrained model, sentences in its Trainer, and a dial's network
     "small": (16, f"{users.MINILM} model.lora=8 data=sst2 data.max_length=16", 32, "mlp"),
-    "large": (256, "distilbert/distilgpt2 data=pydoc data.context=16", 512, "gpt"),
+    "large": (256, f"{users.MINILM} data=sst2 data.max_length=32", 256, "gpt"),
 }
 NADAM, MINE = "optim=custom optim._target_=torch.optim.NAdam", "+probes.extra.mine._target_=benchmarks.users.along"
 BRIEFLY = "seeds.tune=1 seeds.confirm=1 seeds.compare=2"

@@ -1,6 +1,7 @@
 """What the probes add to a run, and what one measurement with the default probes takes."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from bench.results import load_run
 from benchmarks.cases import Case, in_process, seconds_of, timed
@@ -19,7 +20,7 @@ DEFAULT = ("MLP", "CNN", "GPT", "GPT-10M")
 
 
 def rows(setting: Setting) -> Iterator[Row]:
-    cases = {}
+    cases: dict[str, Case] = {}
     for name, line in LIGHT.items():
         off, light = (in_process(setting, "train", f"{line} {SHORTER} probes={probes}") for probes in ("off", "light"))
         cases |= {f"probes=off, {name}": Case(off), f"probes=light, {name}": Case(light, f"probes=off, {name}")}
@@ -30,7 +31,13 @@ def rows(setting: Setting) -> Iterator[Row]:
 
 
 def _once(setting: Setting, name: str, line: str) -> Row:
-    train, row = in_process(setting, "train", line), {}
-    seconds = seconds_of(setting, lambda out: (train(out), row.update(load_run(out).metrics.iloc[0])))
+    train = in_process(setting, "train", line)
+    row: dict[str, float] = {}
+
+    def work(out: Path) -> None:
+        train(out)
+        row.update(load_run(out).metrics.iloc[0])
+
+    seconds = seconds_of(setting, work)
     spent = f"{row['curvature/products']:.0f} products for L on {row['curvature/examples']:.0f} examples"
     return Row(name, seconds, note=f"{spent}, gap {row['curvature/l1'] / row['curvature/l1_lower'] - 1:.1%}")
