@@ -16,10 +16,12 @@ def build(
 ) -> Optimizer:
     """A matrix or a filter bank is hidden unless it is the model's first or last, or is named as an embedding.
 
+    A last one that is a named part of a numbered block is hidden too: that model's head is tied to its embedding.
     Muon's steps are scaled to the size of AdamW's, so the two share `lr` and `weight_decay`.
     """
     matrices = [name for name, parameter in named_parameters if parameter.dim() >= 2]
-    hidden = {name for name in matrices[1:-1] if not re.search("embed|position|wte|wpe", name)}
+    tied = bool(matrices and re.search(r"\.\d+\.\w+\.", matrices[-1]))
+    hidden = {name for name in matrices[1 : None if tied else -1] if not re.search("embed|position|wte|wpe", name)}
     groups = [
         {"params": [p for name, p in named_parameters if (name in hidden) == use_muon], "use_muon": use_muon}
         for use_muon in (True, False)

@@ -343,6 +343,17 @@ def test_lines_are_added_to_and_removed_from_an_extended_study(tmp_path):
     assert (len(names), names[-1], "SOAP" in names) == (13, "My Adam", False)
 
 
+@pytest.mark.parametrize(
+    ("words", "count"),
+    [("model=mlp", 1), ("model=cnn model.hidden=[8]", 2), ("model=gpt model.tied=true data=pydoc", 8)],
+)
+def test_muon_spares_the_first_layer_and_the_head_alone(settings_of, words, count):
+    from bench.engine.assembly import build_task
+
+    task = build_task(settings_of(f"{words} optim=custom optim._target_=bench.builtin.muon.build"))
+    assert [len(group["params"]) for group in task.optimizer.param_groups if group["use_muon"]] == [count]
+
+
 def test_muon_orthogonalises_hidden_matrices_and_leaves_the_rest_to_adamw(settings_of):
     from bench.engine.assembly import build_task
 
