@@ -11,7 +11,7 @@ from bench.config.overrides import REPLACED, Axis, choices, combinations, config
 from bench.config.settings import digest
 from bench.config.study_arms import arms_of
 from bench.config.study_file import is_file_key, listed
-from bench.config.study_lines import WORDS, Keys, axes_of, one_of, overlaid, swept, within
+from bench.config.study_lines import SCHEDULE, WORDS, Keys, axes_of, one_of, overlaid, swept, within
 from bench.errors import InputError
 from bench.experiment.design import Condition, Design, Protocol, Range, Score
 
@@ -71,6 +71,7 @@ def read_design(path: Path, overrides: Keys) -> Design:
             with within(place):
                 for key in treatment.keys.keys() & workload.swept:
                     raise InputError(f"the dial sets {key}, which the workload sweeps too. Leave it to one of them.")
+                _require_free({*treatment.keys, *workload.swept}, optimizers)
                 keys = _with_data(overlaid(workload.keys, treatment.keys), paths, protocol)
             arms = tuple(replace(arm, metric=metrics.get(workload.line)) for arm in arms_of(place, keys, optimizers))
             data = arms[0].settings.data
@@ -107,6 +108,13 @@ def _optimizers(content: Keys, protocol: Protocol) -> dict[str, list[Axis]]:
         if not protocol.budget and (ranged := [axis.key for axis in axes if isinstance(axis.values[0], Range)]):
             raise InputError(f"In optimizers, {name}: the range of {ranged[0]} needs tuning: {{budget: N}}.")
     return optimizers
+
+
+def _require_free(varied: Collection[str], optimizers: dict[str, list[Axis]]) -> None:
+    """An optimizer's own schedule replaces the workload's, and would undo a sweep or a dial of it."""
+    for name, axes in optimizers.items():
+        if own := [axis.key for axis in axes if axis.key in SCHEDULE and axis.key in varied]:
+            raise InputError(f"the study varies {own[0]}, which the line of {name} sets too. Leave it to one of them.")
 
 
 def _metrics(content: Keys, lines: Collection[str]) -> dict[str, Score]:

@@ -70,7 +70,7 @@ def record_name(arm: Arm, protocol: Protocol, path: bool) -> str:
     probed = path or arm.extra  # the probes size the extra coordinates
     variants = {words: [family(s if probed else for_tuning(s, protocol)), s.lr] for words, s in arm.variants.items()}
     rest = [{key: value for key, value in asdict(replace(arm, variants={})).items() if key != "optimizer"}]
-    rest += [asdict(protocol) | {"path": path, "ranges": list(arm.ranges)}]
+    rest += [asdict(protocol) | {"path": path, "order": [*arm.ranges, *arm.variants]}]  # it decides a budget's draws
     first = (
         for_tuning(arm.settings, protocol) if is_tuned(arm) else for_comparison(arm.settings, protocol, arm.test_curves)
     )

@@ -390,6 +390,7 @@ def test_muon_orthogonalises_hidden_matrices_and_leaves_the_rest_to_adamw(settin
         ("metric: f1", "max:NAME or min:NAME"),
         ("metric: max:f1", "scores of model=mlp are: loss, accuracy"),
         ("metric: {nett: loss}", "Did you mean net"),
+        ("dials: {c: 'clip=1,2'}\noptimizers.a: optim=adam clip=5", "varies clip, which the line of a sets"),
         ("loss_rule: false", "needs rules"),
         ("workloads.b: steps=4 examples=8", "Leave one of them out"),
         ("workloads.b: examples=8 batch_size=full", "a number beside examples"),
