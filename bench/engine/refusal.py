@@ -55,7 +55,10 @@ def check_scores(settings: Settings, validation: bool, score: str) -> None:
         return
     task = build_task(replace(settings, basis=PLAIN, noise=Injection(), optim=SGD, lr=1.0))
     if validation and "validation" not in task.held_out:
-        raise InputError(f"The validation rule needs a validation set, and {name_of(settings)} gives none.")
+        raise InputError(
+            f"The validation rule needs a validation set, and {name_of(settings)} gives none. "
+            "Pass validation=... to its Problem."
+        )
     if validation and "test" not in task.held_out:
         _warn_once(f"{name_of(settings)} has no test set, so its scores are on the data that tuned them, and flatter.")
     if score == "loss":

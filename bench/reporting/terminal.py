@@ -118,9 +118,9 @@ def print_runs(folders: Mapping[str, RunFolder]) -> None:
 def print_estimate(design: Design, cost: Estimate) -> None:
     runs = cost.tuning_runs + cost.comparison_runs + cost.path_runs
     terminal().print(
-        f"{len(design.conditions)} conditions × {len(design.conditions[0].arms)} optimizers. "
+        f"{counted(len(design.conditions), 'condition')} × {counted(len(design.conditions[0].arms), 'optimizer')}. "
         f"Still to do: about {runs:,} runs ({cost.tuning_runs:,} to tune, {cost.comparison_runs:,} to compare, "
-        f"{cost.path_runs:,} with every probe).\n"
+        f"{cost.path_runs:,} to measure the baseline).\n"
         f"Estimated time on this machine: {timedelta(seconds=round(cost.seconds))} (h:mm:ss). "
         f"Disk: {decimal(cost.disk_bytes)}. Nothing was trained."
     )

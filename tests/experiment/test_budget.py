@@ -275,6 +275,14 @@ def test_scores_on_the_data_that_tuned_them_get_a_warning(plugin, settings_of, c
     assert "no_test.build has no test set" in capsys.readouterr().err
 
 
+def test_a_problem_without_a_validation_set_is_told_how_to_give_one(plugin, settings_of):
+    from bench.engine.refusal import check_scores
+
+    plugin("no_validation", BOWL)
+    with pytest.raises(InputError, match=r"no_validation\.build gives none\. Pass validation="):
+        check_scores(settings_of("problem=custom problem._target_=no_validation.build batch_size=full"), True, "loss")
+
+
 def test_a_sweep_of_the_batch_size_can_hold_the_examples_fixed(tmp_path, settings_of):
     text = "shared: steps=7\nworkloads: {net: 'examples=1000 batch_size=10,64', other: model=mlp}"
     conditions = design_of(tmp_path, text).conditions
