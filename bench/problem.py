@@ -50,7 +50,7 @@ class Problem:
         test: held-out examples in the same form. They are scored in evaluation mode.
         validation: the same, for tuning.
         collate: makes a batch from a list of a Dataset's examples. By default PyTorch's `default_collate`.
-        scores: `scores(model, batch)` returns named means over the batch. `mae` is logged as `test/mae`.
+        scores: `scores(model, batch)` returns named figures of the batch. `mae` is logged as `test/mae`.
     """
 
     model: nn.Module

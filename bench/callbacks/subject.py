@@ -13,7 +13,7 @@ from bench.probes.examples import Examples
 from bench.probes.gradient import Gradient
 from bench.probes.objective import Objective
 from bench.probes.optimizer_state import OptimizerState
-from bench.probes.scores import Means
+from bench.probes.scores import Means, may_be_no_mean
 from bench.probes.snapshot import Snapshot
 from bench.problem import Scores
 
@@ -65,6 +65,8 @@ class MemberSnapshot(Snapshot):
         if split == "train":
             shortcut = partial(self.together.scores, self.members, True, False)
             return self._own("loss", shortcut, partial(super()._losses, split), _agree)
+        if may_be_no_mean(self.scores):
+            return super()._losses(split)
 
         def all_plainly() -> dict[str, float]:
             return {

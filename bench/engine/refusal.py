@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from contextlib import suppress
 from dataclasses import replace
@@ -91,6 +92,8 @@ def _check_first_step(settings: Settings, code: str) -> int:
     task = build_task(settings)
     if not settings.schedule.constant and any(group.get("lr") is None for group in task.optimizer.param_groups):
         raise InputError(f"{settings.optim.target} has no step size to schedule. Leave schedule and warmup out.")
+    for optimizer in task.optimizer.each:
+        _require_self_contained(type(optimizer))
     for note in notes_on(task)[len(task.notes) :]:
         _warn_once(note)
     if task.trusted and settings.optim.builtin:
@@ -111,6 +114,17 @@ def _check_first_step(settings: Settings, code: str) -> int:
             task.advance(1)
     state.restore()  # a plug-in may count in a global
     return task.layout.dimension
+
+
+def _require_self_contained(kind: type) -> None:
+    """SophiaG leaves its curvature estimate to the training loop. Without that call it would be another algorithm."""
+    methods = (inspect.unwrap(member) for owner in kind.__mro__ for member in vars(owner).values() if callable(member))
+    names = {name for method in methods if inspect.isfunction(method) for name in method.__code__.co_names}
+    if callable(getattr(kind, "update_hessian", None)) and "update_hessian" not in names:
+        raise InputError(
+            f"{kind.__name__} leaves update_hessian to the training loop, which does not call it. "
+            "Write a subclass whose step does."
+        )
 
 
 @cache

@@ -24,6 +24,8 @@ from bench.problem import Scores
 if TYPE_CHECKING:
     from bench.probes.snapshot import Findings, Snapshot
 
+WHOLE_BYTES = 2**31  # of the activations that a gradient would keep. Scoring holds only a few layers' at a time
+
 
 def training_loss(at: Snapshot) -> Findings:
     """F on the whole training set, even where the gradient is from a part of it."""
@@ -41,6 +43,7 @@ class Means:
     values: dict[str, float]
     examples: int
     even: bool  # whether every example counted alike
+    no_means: tuple[str, ...] = ()  # scores that have no value, since they depend on how the examples are divided
 
 
 @dataclass(frozen=True)
@@ -72,24 +75,46 @@ def means_over(objective: Objective, held_out: Examples | None, scores: Scores |
     raise failures[modes[0], False, found.doubles]  # with nothing of ours in the way
 
 
+def may_be_no_mean(scores: Scores | None) -> bool:
+    """Whether these are a user's scores, among which may be one such as F1, which chunks do not add up to."""
+    return scores is not None and not getattr(scores, "__module__", "").startswith("bench.")
+
+
 def _means(objective: Objective, scores: Scores | None, held_out: bool) -> Means:
+    """A user's held-out scores get the whole split in one batch, where it fits."""
+    traits, examples = objective.traits, objective.examples
+    unknown = held_out and may_be_no_mean(scores)
+    joins = len(examples.blocks) == 1 and examples.divisible and not traits.rigid
+    if not (unknown and joins and len(examples) * traits.example_bytes <= WHOLE_BYTES):
+        return _chunked(objective, scores, held_out, unknown and not traits.random)
+    (whole,) = _terms_of(objective, scores, held_out, whole=True)
+    if not traits.coupled:
+        return Means(whole.values, whole.size, len(whole.masses.unique()) == 1)
+    minibatches = _chunked(objective, None, held_out, False)  # F is their mean loss
+    return replace(minibatches, values=whole.values | minibatches.values)
+
+
+def _chunked(objective: Objective, scores: Scores | None, held_out: bool, doubted: bool) -> Means:
     """Where examples count unequally, a score may be a mean over examples or over counted labels.
 
-    It is taken for the second if that gives the same total on other chunks, and the first does not.
+    It is taken for the second if that gives the same total on other chunks, and the first does not. A `doubted` score
+    that is neither has no value.
     """
     terms = _terms_of(objective, scores, held_out)
     even = len(torch.cat([term.masses for term in terms]).unique()) == 1
     by_example, by_label = _totals(terms)
-    over_labels = {"loss"}
-    if not even and len(terms) > 1 and by_label.keys() - over_labels:
+    values, no_means = by_example | {"loss": by_label["loss"]}, []
+    if (doubted or not even) and len(terms) > 1 and by_label.keys() - {"loss"}:
         again = _totals(_terms_of(objective.on(objective.examples.shuffled(seed=1)), scores, held_out, copies=2))
-        for name, value in by_label.items():
+        for name in sorted(by_label.keys() - {"loss"}):
             by_size = abs(again[0].get(name, math.nan) - by_example[name])
-            by_mass = abs(again[1].get(name, math.nan) - value)
-            if by_mass <= 1e-5 * abs(value) and not by_size < by_mass:
-                over_labels.add(name)
-    values = {name: (by_label if name in over_labels else by_example)[name] for name in by_example}
-    return Means(values, sum(term.size for term in terms), even)
+            by_mass = abs(again[1].get(name, math.nan) - by_label[name])
+            if by_mass <= 1e-5 * abs(by_label[name]) and not by_size < by_mass:
+                values[name] = by_label[name]
+            elif doubted and not objective.traits.rigid and by_size > 1e-3 * abs(by_example[name]):
+                values[name] = math.nan
+                no_means.append(name)
+    return Means(values, sum(term.size for term in terms), even, tuple(no_means))
 
 
 def _totals(terms: list[Terms]) -> tuple[dict[str, float], dict[str, float]]:
@@ -104,11 +129,15 @@ def _totals(terms: list[Terms]) -> tuple[dict[str, float], dict[str, float]]:
     return {name: mean(name, sizes) for name in names}, {name: mean(name, masses) for name in names}
 
 
-def _terms_of(objective: Objective, scores: Scores | None, held_out: bool, copies: int = 1) -> list[Terms]:
+def _terms_of(
+    objective: Objective, scores: Scores | None, held_out: bool, copies: int = 1, whole: bool = False
+) -> list[Terms]:
     """`copies` makes the chunks smaller, where their size is free."""
     traits = objective.traits
     pieces = traits.pieces(objective, copies=copies)
-    if held_out and traits.coupled and not traits.rigid:  # no example is left out
+    if whole:
+        pieces = objective.examples.pieces(len(objective.examples))
+    elif held_out and traits.coupled and not traits.rigid:  # no example is left out
         pieces = objective.examples.pieces(objective.micro_batch)
         if objective.trusted and BATCH_NORM in traits.caveats:  # in evaluation mode, it takes chunks of any size
             pieces = objective.having(coupled=False).traits.pieces(objective)
@@ -148,7 +177,7 @@ def _terms(objective: Objective, chunk: Chunk, scores: Scores | None) -> Terms:
         with objective.holding(seed=chunk.seed), objective.widening(), kernels, precise:
             found = scores(objective.function.module, map_tensors(torch.clone, chunk.batch))
             if not isinstance(found, Mapping) or any(torch.as_tensor(value).numel() != 1 for value in found.values()):
-                raise InputError("scores must return a dict with one number for each name: its mean over the batch.")
+                raise InputError("scores must return a dict with one number for each name.")
             found = {name: _number(value) for name, value in found.items()}  # one may be a weight, which is put back
     if "loss" in found:
         return Terms(dict(found), chunk.size, precise.masses(chunk.rows)[: chunk.size])

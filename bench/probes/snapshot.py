@@ -172,6 +172,8 @@ class Snapshot:
         if held_out and found.examples < len(held_out):
             part = f"{found.examples:,} of {len(held_out):,}"
             self.caveats.append(f"The model takes only whole batches: the {split} figures are from {part} examples")
+        for name in found.no_means:
+            self.caveats.append(f"{split}/{name} is left empty: it is no mean, and the split does not fit in one batch")
         return found
 
     def _split(self, name: str) -> Examples | None:

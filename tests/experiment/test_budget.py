@@ -344,6 +344,29 @@ def test_a_full_disk_an_interrupt_or_a_broken_probe_is_not_an_optimizers_failure
     assert not list(tmp_path.glob("out/arms/*.failed.json"))
 
 
+def test_an_optimizer_that_needs_a_call_from_the_loop_is_not_run_as_another_algorithm(plugin, train):
+    plugin(
+        "sophias",
+        """
+        import torch
+
+        class Needy(torch.optim.SGD):
+            @torch.no_grad()
+            def update_hessian(self): ...
+
+        class Whole(Needy):
+            @torch.no_grad()
+            def step(self):
+                self.update_hessian()
+                super().step()
+        """,
+    )
+    words = "model=linear steps=1 probes=off optim=custom optim._target_=sophias."
+    with pytest.raises(InputError, match="leaves update_hessian to the training loop"):
+        train(f"{words}Needy")
+    assert train(f"{words}Whole").summary["status"] == "finished"
+
+
 def test_lines_are_added_to_and_removed_from_an_extended_study(tmp_path):
     text = "extends: leaderboard\noptimizers.My Adam: optim=adam optim.eps=1e-4\noptimizers.soap: null"
     text += "\nworkloads.cifar_vit: null"

@@ -25,8 +25,31 @@ def scores(model, batch):
     return {"token": right[batch[1] >= 0].mean(), "first": right[:, 0].mean(), "nll": loss(model, batch)}
 
 
+def pooled(model, batch):
+    guess, truth = model(batch[0]).argmax(-1) == 1, batch[1] == 1
+    f1 = 2 * (guess & truth).sum() / (guess.sum() + truth.sum()).clamp(min=1)
+    return {"f1": f1, "accuracy": (guess == truth).float().mean()}
+
+
+@pytest.mark.parametrize("normalised", [False, True])
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_score_that_is_no_mean_is_that_of_the_whole_split_or_is_left_empty(fits, normalised, monkeypatch):
+    monkeypatch.setattr("bench.probes.traits.workspace", lambda device: 2**8)
+    monkeypatch.setattr("bench.probes.scores.WHOLE_BYTES", 2**31 * fits)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2) if normalised else nn.Identity())
+    test = torch.randn(200, 4), (torch.arange(200) >= 120).long()
+    found = measure(Problem(model, test, loss, test=test, scores=pooled), batch_size=8, curvature=False)
+    row, expected = found.metrics(), {name: float(value) for name, value in pooled(model.eval(), test).items()}
+    assert [row["test/accuracy"], row["test/loss"]] == pytest.approx([expected["accuracy"], loss(model, test).item()])
+    assert row["test/f1"] == pytest.approx(expected["f1"] if fits else float("nan"), nan_ok=True)
+    assert any("test/f1 is left empty" in caveat for caveat in found.caveats) != fits
+
+
+@pytest.mark.parametrize("fits", [True, False])
 @pytest.mark.parametrize("kept", [0, 2])
-def test_a_score_is_a_mean_over_labels_or_over_examples_as_it_was_written(kept, monkeypatch):
+def test_a_score_is_a_mean_over_labels_or_over_examples_as_it_was_written(kept, fits, monkeypatch):
+    monkeypatch.setattr("bench.probes.scores.WHOLE_BYTES", 2**31 * fits)
     monkeypatch.setattr("bench.probes.traits.workspace", lambda device: 2**12)
     model, test = nn.Linear(4, 3), (torch.randn(120, 8, 4), torch.randint(3, (120, 8)))
     test[1][60:] = model(test[0][60:]).argmax(-1)
