@@ -19,7 +19,7 @@ def main() -> None:
         "--only",
         default="",
         metavar="PATTERN",
-        help="of training, noise, products, probes and interfaces, only the works whose name matches, as 'GPT|Lion'",
+        help="only the rows whose name matches, as 'GPT|Lion'; own_code, warm_start and study run whole",
     )
     parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
     parser.add_argument("--root", help="torchvision's folder, if Fashion-MNIST is there already")

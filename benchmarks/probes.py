@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bench.results import load_run
 from benchmarks.cases import Case, in_process, seconds_of, timed
-from benchmarks.setting import WORKLOADS, Row, Setting
+from benchmarks.setting import WORKLOADS, Row, Setting, apart
 
 LIGHT = {
     "MLP": "model=mlp data=fashion_mnist",
@@ -27,7 +27,7 @@ def rows(setting: Setting) -> Iterator[Row]:
     yield from timed(setting, cases)
     for name in DEFAULT:
         if setting.wants(work := f"the default probes once, {name}, 256 examples"):
-            yield _once(setting, work, f"{WORKLOADS[name]} steps=0 data.subset=256 data.test_subset=256")
+            yield apart(_once, setting, work, f"{WORKLOADS[name]} steps=0 data.subset=256 data.test_subset=256")
 
 
 def _once(setting: Setting, name: str, line: str) -> Row:
@@ -40,4 +40,8 @@ def _once(setting: Setting, name: str, line: str) -> Row:
 
     seconds = seconds_of(setting, work)
     spent = f"{row['curvature/products']:.0f} products for L on {row['curvature/examples']:.0f} examples"
-    return Row(name, seconds, note=f"{spent}, gap {row['curvature/l1'] / row['curvature/l1_lower'] - 1:.1%}")
+    return Row(
+        name,
+        seconds,
+        note=f"{spent}, gap {row['curvature/l1'] / row['curvature/l1_lower'] - 1:.1%}, {setting.peak():.1f} GB",
+    )

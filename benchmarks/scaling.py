@@ -1,4 +1,4 @@
-"""Time and memory at ten times the examples, parameters, steps, optimizers, trials or workloads, and on a large model.
+"""Time and memory at ten times the examples, parameters, steps, optimizers, trials or workloads.
 
 Each case runs in a process of its own, forked after the imports, so that its peak memory is its own.
 """
@@ -9,13 +9,12 @@ import tempfile
 from collections.abc import Iterator
 from importlib import import_module
 
-from benchmarks.setting import WORKLOADS, Row, Setting, apart
+from benchmarks.setting import Row, Setting, apart
 
 BASE = (
     "model=mlp model.hidden=[32] data=fashion_mnist data.subset=4000 steps=400 probes.count=2 probes.curvature_count=0"
 )
 LARGER = {"examples": "data.subset=40000", "parameters": "model.hidden=[320]", "steps": "steps=4000 probes.count=20"}
-LARGE = "data.test_subset=32 steps=1 probes.count=1 probes.curvature_count=0"
 
 
 def rows(setting: Setting) -> Iterator[Row]:
@@ -25,18 +24,13 @@ def rows(setting: Setting) -> Iterator[Row]:
         (f"10× the {name}", "study", _study(**sizes), _study(**sizes | {name: 10 * n})) for name, n in sizes.items()
     ]
     small = {}
-    for work, module, base, larger in cases:
+    for work, module, base, larger in (case for case in cases if setting.wants(case[0])):
         if base not in small:
             small[base] = apart(_run, setting, module, base)
         (seconds, memory), (before, less) = apart(_run, setting, module, larger), small[base]
         yield Row(
             f"bench.{module}, {work}", seconds, "the small case", before, note=f"{memory:.2f} GB against {less:.2f}"
         )
-    for name in ("ResNet-18", "GPT-10M"):
-        sample = "data.subset=256" if setting.gpu else "data.subset=4 batch_size=4"
-        sample += " probes.budget=120" * (name == "ResNet-18")
-        seconds, memory = apart(_run, setting, "train", f"{WORKLOADS[name]} {LARGE} {sample}")
-        yield Row(f"bench.train with every probe once, {name}, {sample}", seconds, note=f"{memory:.1f} GB")
 
 
 def _study(optimizers: int, trials: int, workloads: int) -> str:
