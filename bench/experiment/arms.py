@@ -64,6 +64,8 @@ class StudyRunner:
             return
         self.folder.forget_failure(name := record_name(arm, self.protocol, path))
         runner = _ArmRunner(self, arm)
+        if arm.extra:
+            _ = runner.springs  # a workload that they cannot be sized for is no failure of the optimizer
         try:
             record, followed = runner.record()
         except (FolderError, OSError):
@@ -198,7 +200,7 @@ class _ArmRunner:
         if self.arm.extra:
             path, m = self._start, self.arm.extra.coordinates
             runs: list[StoredRun] = [
-                {**run, "rows": [self._springs.geometry(run["rows"][0], path["d"])], "each_step": {}}
+                {**run, "rows": [self.springs.geometry(run["rows"][0], path["d"])], "each_step": {}}
                 for run in path["runs"]
             ]
             return {**path, "d": path["d"] + m, "runs": runs, "profiles": [], "layers": []}
@@ -213,7 +215,7 @@ class _ArmRunner:
         return self._geometry(at_start(self.arm.settings))
 
     @cached_property
-    def _springs(self) -> Springs:
+    def springs(self) -> Springs:
         assert self.arm.extra
         for run in self._start["runs"]:  # the gradient that training takes must be the one that the probes measure
             if not math.isclose(run["each_step"]["grad/l1"][0], run["rows"][0]["grad/l1"], rel_tol=1e-3):
@@ -225,4 +227,4 @@ class _ArmRunner:
         if not (self.arm.extra and lr):
             return stored
         delta = self._variants[variant].optim.options["eps"] if self.arm.method == "adagrad" else None
-        return [self._springs.run(run, lr, delta) for run in stored]
+        return [self.springs.run(run, lr, delta) for run in stored]

@@ -46,7 +46,10 @@ class Assignment:
     def complete(self, runner: StudyRunner, threads: int) -> None:
         with using_threads(threads):  # the same everywhere, since it affects the rounding
             for arm in self.arms:
-                runner.complete(arm, path=arm.optimizer == self.baseline)
+                try:
+                    runner.complete(arm, path=arm.optimizer == self.baseline)
+                except InputError as error:
+                    raise type(error)(f"In {self.condition}: {error}") from error
 
     def failures(self, runner: StudyRunner) -> list[str]:
         """A sentence for each arm that has failed."""

@@ -176,7 +176,7 @@ def test_an_unfinished_dial_has_no_verdict(study, tmp_path):
 
 def test_extra_coordinates_refuse_a_noisy_gradient(tmp_path):
     (tmp_path / "mine.yaml").write_text(STUDY)
-    with pytest.raises(InputError, match="without noise"):
+    with pytest.raises(InputError, match=r"In net / gradient 1.*without noise"):
         main(
             [
                 f"study={tmp_path / 'mine.yaml'}",

@@ -50,7 +50,7 @@ def test_a_new_predictor_is_one_entry_and_shows_in_stored_results(stored_study, 
     page, study = stored_study.report(), load_study(stored_study.folder)
     assert study.conditions["mine"].tolist() == pytest.approx([70 * 0.332286 * n for n in (1, 1, 2, 2, 3, 3)], rel=1e-5)
     assert "mine" in set(study.predictors["predictor"])
-    assert page.texts.count("my own") == 3 + 4 + 1  # each condition's panel, four tables of ranks, and the values
+    assert page.texts.count("my own") == 3 + 1  # each condition's panel, and the values; too few workloads for ranks
     assert "23.3" in page.texts
     assert {"my own", f"{350 * 0.621336:.0f}"} <= set(parse(report.main([f"out={stored_run}"])).texts)
 

@@ -10,7 +10,7 @@ import pytest
 
 from bench.config import identity
 from bench.config.plugins import load_data
-from bench.config.sources import source_fingerprint
+from bench.config.sources import _sources
 from bench.errors import InputError
 from bench.launchers.slurm import task
 from bench.launchers.slurm.script import Script
@@ -151,7 +151,7 @@ def test_a_task_does_the_study_as_it_was_submitted(cluster, command, tiny):
 @pytest.mark.parametrize("edited", ["edited_optimizer.py", "corpus.txt"])
 def test_a_task_refuses_data_or_code_that_changed(cluster, command, monkeypatch, tmp_path, edited):
     def forget():  # as a new process would
-        for function in (source_fingerprint, load_data):
+        for function in (_sources, load_data):
             function.cache_clear()
         identity.look_again()
 
